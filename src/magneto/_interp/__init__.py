@@ -1,0 +1,1 @@
+"""A Python interpreter that is generic over its values and knows nothing of PyTorch."""
