@@ -1,0 +1,132 @@
+"""Tiny real frames that show interpreted ones to native code and to tracebacks.
+
+A function here hides itself from a traceback by dropping its entry in an `except` block and
+using a bare `raise`, which adds none.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from types import CodeType, FunctionType, TracebackType
+from typing import Any, Final, NamedTuple, NoReturn
+
+from magneto._bytecode import primitives
+from magneto._bytecode.instructions import Routine
+from magneto._bytecode.resume import rethrow
+from magneto._bytecode.tables import relocate
+
+
+class Place(NamedTuple):
+    filename: str
+    name: str
+    qualname: str
+    line: int
+
+
+def _call_template(fn: Any, args: Any, kwargs: Any) -> Any:
+    return fn(*args, **kwargs)
+
+
+def _frame_template() -> Iterator[None]:
+    yield
+
+
+_BYTECODE_DIRECTORY: Final = os.path.dirname(relocate.__code__.co_filename) + os.sep
+_PACKAGE_DIRECTORY: Final = os.path.dirname(_BYTECODE_DIRECTORY[:-1]) + os.sep
+_NO_KEYWORDS: Final[dict[str, Any]] = {}
+
+
+def place_of(routine: Routine, pc: int) -> Place | None:
+    """None for Magneto's own code, whose frames users do not see."""
+    code = routine.code
+    if code.co_filename.startswith(_PACKAGE_DIRECTORY):
+        return None
+    return Place(code.co_filename, code.co_name, code.co_qualname, routine.instructions[pc].line)
+
+
+@lru_cache(maxsize=4096)
+def _calling_code(place: Place) -> CodeType:
+    return relocate(_call_template.__code__, *place)
+
+
+@lru_cache(maxsize=4096)
+def _frame_maker(place: Place) -> Any:
+    return FunctionType(relocate(_frame_template.__code__, *place), {})
+
+
+def call_from(
+    places: Sequence[tuple[Place, dict[str, Any]]],
+    handled: BaseException | None,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Calls `fn` as if from `places`, outermost first, while `handled` is being handled."""
+    if fn is primitives.call_with:  # its own frame would come between the user's and the callee
+        fn, args, kwargs = args[0], args[1], args[2] if len(args) > 2 else _NO_KEYWORDS
+    for place, namespace in reversed(places):
+        args, kwargs = (fn, args, kwargs), _NO_KEYWORDS
+        fn = FunctionType(_calling_code(place), namespace)
+    try:
+        if handled is None:
+            return fn(*args, **kwargs)
+        try:
+            rethrow(handled)
+        except BaseException:
+            drop_entries(handled, 1)
+            return fn(*args, **kwargs)
+    except BaseException as error:
+        drop_entries(error, 1 + len(places))
+        while (entry := error.__traceback__) and _is_primitive(entry):
+            drop_entries(error, 1)
+        raise
+    finally:
+        # A traceback reaches this frame through `f_back`, and must not keep the operands alive.
+        del fn, args, kwargs, handled
+
+
+def _is_primitive(entry: TracebackType) -> bool:
+    return entry.tb_frame.f_code.co_filename.startswith(_BYTECODE_DIRECTORY)
+
+
+def drop_entries(exception: BaseException, count: int) -> None:
+    """Removes the outermost entries of the exception's traceback."""
+    traceback = exception.__traceback__
+    while count and traceback is not None:
+        traceback = traceback.tb_next
+        count -= 1
+    BaseException.with_traceback(exception, traceback)
+
+
+def add_frame(traceback: TracebackType | None, place: Place) -> TracebackType:
+    """A new outermost entry. Its frame has never run, so it keeps no caller alive."""
+    return TracebackType(traceback, _frame_maker(place)().gi_frame, 0, place.line)
+
+
+def raise_unchanged(exception: BaseException) -> NoReturn:  # type: ignore[misc]
+    """Raises the exception, keeping its context if it has one, and adding no traceback entry."""
+    try:
+        if exception.__context__ is None:
+            raise exception
+        rethrow(exception)
+    except BaseException:
+        drop_entries(exception, 1)
+        raise
+    finally:
+        del exception
+
+
+def set_context(exception: BaseException, context: BaseException) -> None:
+    """Chains the exceptions as `raise` does, cutting any cycle that this would make."""
+    if exception is context:
+        return
+    link: BaseException | None = context
+    seen = set()
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        if link.__context__ is exception:
+            object.__setattr__(link, "__context__", None)
+        link = link.__context__
+    object.__setattr__(exception, "__context__", context)
