@@ -1,0 +1,51 @@
+"""Magneto: a tracing JIT front end for PyTorch.
+
+>>> model = magneto.compile(model)
+"""
+
+from typing import TYPE_CHECKING
+
+from magneto._api import loading as _loading
+from magneto._api.compiling import compile
+from magneto._api.control import reset, stats, wait
+from magneto._api.stored import _load_compiled as _load_compiled
+from magneto._errors import GraphBreakError, MagnetoWarning
+from magneto._intrinsics import graph_break, is_compiling
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GraphBreakError",
+    "MagnetoWarning",
+    "Stats",
+    "compile",
+    "graph_break",
+    "is_compiling",
+    "list_backends",
+    "lookup_backend",
+    "register_backend",
+    "reset",
+    "stats",
+    "wait",
+]
+
+if TYPE_CHECKING:
+    from magneto._backends import list_backends, lookup_backend, register_backend
+    from magneto._runtime import Stats
+else:
+    # These names need torch, which `import magneto` alone does not load.
+
+    def __getattr__(name: str) -> object:
+        if name == "Stats":
+            return _loading.runtime().Stats
+        if name in ("list_backends", "lookup_backend", "register_backend"):
+            from magneto import _backends
+
+            return getattr(_backends, name)
+        raise AttributeError(f"module 'magneto' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+del TYPE_CHECKING

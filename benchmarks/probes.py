@@ -1,0 +1,61 @@
+"""What the memory and scaling benchmarks share: fresh processes and peak memory."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def in_fresh_process(script: str, *arguments: str) -> dict[str, Any]:
+    """The JSON object that `script` prints last, or its error."""
+    # A fixed threshold makes glibc return each freed tensor to the system, so that resident
+    # memory follows live memory.
+    env = os.environ | {"MAGNETO_STRICT": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
+    command = [sys.executable, script, *arguments]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        return {"error": lines[-1][:200]}
+    return json.loads(done.stdout.strip().splitlines()[-1])
+
+
+def report(row: dict[str, Any]) -> None:
+    rounded = {key: round(v, 4) if isinstance(v, float) else v for key, v in row.items()}
+    print(json.dumps(rounded), flush=True)
+
+
+def _status_mb(field: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
+
+
+def profile(call: Callable[[], Any], device: str = "cpu") -> tuple[Any, dict[str, float]]:
+    """The call's result, and its seconds, peak memory and rise of that peak above the start.
+
+    Memory is the process's resident size on CPU (Linux only), and torch's allocations on CUDA.
+    """
+    gc.collect()
+    if device == "cpu":
+        Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+        before = _status_mb("VmRSS")
+    else:
+        torch.cuda.synchronize(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device) / 2**20
+    start = time.perf_counter()
+    result = call()
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+    seconds = time.perf_counter() - start
+    cpu = device == "cpu"
+    peak = _status_mb("VmHWM") if cpu else torch.cuda.max_memory_allocated(device) / 2**20
+    return result, {"seconds": seconds, "peak_mb": peak, "rise_mb": peak - before}

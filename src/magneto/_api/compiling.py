@@ -1,0 +1,136 @@
+"""`magneto.compile`: chooses the wrapper that suits each kind of callable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, overload
+
+from magneto._api.callables import unwrap_callable, wrap_callable, wrap_function
+from magneto._api.request import Compilation, Request, check_flag
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+
+@overload
+def compile(
+    model: Target,
+    *,
+    backend: str | Callable[..., Any] = ...,
+    mode: str | None = ...,
+    options: Mapping[str, Any] | None = ...,
+    fullgraph: bool = ...,
+    dynamic: bool | None = ...,
+    disable: bool = ...,
+) -> Target: ...
+
+
+@overload
+def compile(
+    model: None = None,
+    *,
+    backend: str | Callable[..., Any] = ...,
+    mode: str | None = ...,
+    options: Mapping[str, Any] | None = ...,
+    fullgraph: bool = ...,
+    dynamic: bool | None = ...,
+    disable: bool = ...,
+) -> Callable[[Target], Target]: ...
+
+
+def compile(
+    model: Any = None,
+    *,
+    backend: str | Callable[..., Any] = "inductor",
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    disable: bool = False,
+) -> Any:
+    """Compiles a module, function, method or other callable. Works as a call or a decorator.
+
+    The first call runs for real and is recorded. Later calls replay the compiled recording for
+    as long as what it read is unchanged, and record again otherwise.
+
+        model = magneto.compile(model)
+
+        @magneto.compile(fullgraph=True)
+        def gelu(x):
+            return x * torch.sigmoid(1.702 * x)
+
+    A compiled module shares all its state with the original, which stays uncompiled and is its
+    `_orig_mod`. A class with callable instances, such as a module class, is changed in place so
+    that calls of its instances are compiled; for any other class, construction is compiled.
+    Compiling something that is already compiled replaces its settings in the result.
+
+    Args:
+        model: What to compile. Without it, the result is a decorator.
+        backend: A name from `list_backends()`, or a `(graph_module, example_inputs) -> callable`.
+        mode: A preset of the backend, such as Inductor's "reduce-overhead" or "max-autotune".
+        options: Single settings of the backend, by name.
+        fullgraph: Raise `GraphBreakError` where the call would need more than one graph.
+        dynamic: Whether graphs take tensors of any size: always, never, or (None) as needed.
+        disable: Check the arguments, and return the uncompiled callable.
+    """
+    if model is not None:
+        _check_callable(model)
+    check_flag("disable", disable)
+    request = Request(
+        backend=backend, mode=mode, options=options, fullgraph=fullgraph, dynamic=dynamic
+    )
+
+    def decorate(model: Any) -> Any:
+        _check_callable(model)
+        return _wrap(model, None if disable else request)
+
+    return decorate if model is None else decorate(model)
+
+
+def unwrap(model: Any) -> tuple[Any, Compilation | None]:
+    """What was passed to `compile`, and its compilation; for anything else, itself and None."""
+    from magneto._api.modules import CompiledModule
+
+    if issubclass(type(model), CompiledModule):
+        return model._orig_mod, model._magneto_compilation
+    if isinstance(model, staticmethod | classmethod):
+        function, compilation = unwrap(model.__func__)
+        return (type(model)(function) if compilation else model), compilation
+    if isinstance(model, type):
+        return model, unwrap_callable(vars(model).get("__call__"))[1]
+    return unwrap_callable(model)
+
+
+def _check_callable(model: object) -> None:
+    if callable(model) or isinstance(model, classmethod):
+        return
+    hint = ""
+    if isinstance(model, str):
+        hint = f" To choose a backend, write backend={model!r}."
+    elif isinstance(model, property):
+        hint = " Put @magneto.compile below @property."
+    raise TypeError(
+        "magneto.compile takes a module, function, method or other callable, "
+        f"not an object of type {type(model).__name__}.{hint}"
+    )
+
+
+def _wrap(model: Any, request: Request | None) -> Any:
+    """With no request, gives the uncompiled callable."""
+    import torch
+
+    from magneto._api.modules import wrap_module
+
+    model, _ = unwrap(model)
+    if request is None:
+        return model
+    if isinstance(model, staticmethod | classmethod):
+        return type(model)(_wrap(model.__func__, request))
+    if isinstance(model, torch.nn.Module):
+        return wrap_module(model, request)
+    if isinstance(model, type) and any("__call__" in vars(base) for base in model.__mro__):
+        # In place, because the class body's `super(Name, self)` and pickle need the name to
+        # go on meaning this very class.
+        call, _ = unwrap_callable(model.__call__)
+        model.__call__ = wrap_function(call, Compilation(model, request))  # type: ignore[method-assign]
+        return model
+    return wrap_callable(model, Compilation(model, request))

@@ -1,0 +1,61 @@
+"""Looking at and clearing what has been compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from magneto._api import loading
+from magneto._api.compiling import unwrap
+from magneto._api.request import Compilation
+from magneto._errors import forget_warnings
+
+if TYPE_CHECKING:
+    from magneto._runtime import Stats
+
+
+def reset(fn: Callable[..., Any] | None = None) -> None:
+    """Forgets the traces and counts of `fn`, or of everything. The next call records again.
+
+    `fn` is a result of `compile`, or a callable that was passed to it.
+    """
+    if fn is None:
+        loading.runtime().reset_all()
+        forget_warnings()
+    elif compilation := _compilation_of(fn, "reset"):
+        compilation.dispatcher.reset()
+    else:
+        loading.runtime().reset_target(fn)
+
+
+def stats(fn: Callable[..., Any] | None = None) -> Stats:
+    """Counts for `fn`, or for everything, since the last `reset`.
+
+    `fn` is a result of `compile`, or a callable that was passed to it. `recordings` is the number
+    of calls that had to record: it stops growing once compiled code is in its steady state.
+    """
+    counts: Stats
+    if fn is None:
+        counts = loading.runtime().total_stats()
+    elif compilation := _compilation_of(fn, "stats"):
+        counts = compilation.dispatcher.stats()
+    else:
+        counts = loading.runtime().target_stats(fn)
+    return counts
+
+
+def wait() -> None:
+    """Returns once no compile is pending or unsaved.
+
+    Every compile finishes within the call that needs it, so at present this returns at once.
+    """
+
+
+def _compilation_of(fn: object, caller: str) -> Compilation | None:
+    _, compilation = unwrap(fn)
+    if compilation is None and not callable(fn):
+        raise TypeError(
+            f"magneto.{caller} takes a compiled module or callable, or no argument for all of "
+            f"them, not an object of type {type(fn).__name__}."
+        )
+    return compilation

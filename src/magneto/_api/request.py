@@ -1,0 +1,66 @@
+"""The arguments of one `compile` call, checked, and what they become once given a target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from magneto._api import loading
+
+if TYPE_CHECKING:
+    from magneto._runtime import Dispatcher
+
+
+def check_flag(name: str, value: object, *, optional: bool = False) -> None:
+    if not (isinstance(value, bool) or (optional and value is None)):
+        choices = "True, False or None" if optional else "True or False"
+        raise TypeError(f"{name} must be {choices}, not {value!r}.")
+
+
+class Request:
+    """Checked settings. `arguments` keeps them as the user gave them, which is how they pickle."""
+
+    __slots__ = ("arguments", "backend")
+
+    def __init__(
+        self,
+        *,
+        backend: str | Callable[..., Any],
+        mode: str | None,
+        options: Mapping[str, Any] | None,
+        fullgraph: bool,
+        dynamic: bool | None,
+    ) -> None:
+        from magneto import _backends
+
+        check_flag("fullgraph", fullgraph)
+        check_flag("dynamic", dynamic, optional=True)
+        if options is not None and not isinstance(options, Mapping):
+            raise TypeError(f"options must be a dict or None, not {options!r}.")
+        own_options = None if options is None else dict(options)
+        self.backend = _backends.resolve(backend, mode, own_options)
+        self.arguments: dict[str, Any] = {
+            "backend": backend,
+            "mode": mode,
+            "options": own_options,
+            "fullgraph": fullgraph,
+            "dynamic": dynamic,
+        }
+
+
+class Compilation:
+    """A request applied to a target, which it does not keep."""
+
+    __slots__ = ("call", "dispatcher", "request")
+
+    def __init__(self, target: object, request: Request) -> None:
+        loading.warn_if_unsupported()
+        runtime = loading.runtime()
+        settings = runtime.Settings(
+            backend=request.backend,
+            fullgraph=request.arguments["fullgraph"],
+            dynamic=request.arguments["dynamic"],
+        )
+        self.request = request
+        self.dispatcher: Dispatcher = runtime.Dispatcher(target, settings)
+        self.call = self.dispatcher.call

@@ -1,0 +1,10 @@
+"""Functions that the recorder knows by identity. Their bodies are what they do outside it."""
+
+
+def graph_break() -> None:
+    """Ends the current graph here and starts another. Does nothing in uncompiled code."""
+
+
+def is_compiling() -> bool:
+    """True in code that Magneto traces, on the recording call and on replays alike."""
+    return False
