@@ -1,0 +1,100 @@
+"""One call of a backend: what it is given, and the conditions under which its result holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule
+
+from magneto._backends.inputs import GraphInput, label_placeholders, make_examples
+from magneto._backends.isolation import isolated
+from magneto._torch.compile_errors import asks_for_values
+
+Compiled = Callable[..., Sequence[Any]]
+Compiler = Callable[..., Any]
+
+
+class NeedsConcreteValues(Exception):
+    """The backend cannot compile a size or a number that depends on the values in a tensor."""
+
+
+@dataclass
+class Attempt:
+    """What the backends of ours report from inside a compile, however deep in a user's backend."""
+
+    # Positions of the number inputs whose values were compiled in.
+    pinned: set[int] = field(default_factory=set)
+    floats_were_rewritten: bool = False
+
+
+@dataclass(frozen=True)
+class Variant:
+    compiled: Compiled
+    # Takes the tuple of arguments. None if any will do.
+    accepts: Callable[[Sequence[Any]], bool] | None
+
+
+current_attempt: ContextVar[Attempt | None] = ContextVar("current_attempt", default=None)
+
+
+def is_symbolic(inputs: Sequence[GraphInput]) -> bool:
+    return any(type(described.example) is int or described.dynamic_dims for described in inputs)
+
+
+def call_backend(
+    compiler: Compiler,
+    gm: GraphModule,
+    inputs: Sequence[GraphInput],
+    attempt: Attempt,
+    *,
+    may_run_examples: bool,
+) -> Variant:
+    label_placeholders(gm, inputs)
+    token = current_attempt.set(attempt)
+    try:
+        with isolated([described.example for described in inputs]):
+            examples = make_examples(inputs, may_be_run=may_run_examples)
+            if is_symbolic(inputs):
+                from magneto._backends.symbolic import GUARD_GLOBALS, compile_symbolic
+
+                compiled, conditions = compile_symbolic(compiler, gm, inputs, examples)
+                namespace = dict(GUARD_GLOBALS)
+            else:
+                compiled, conditions, namespace = compiler(gm, examples), [], {}
+    except NeedsConcreteValues:
+        raise
+    except Exception as error:
+        if asks_for_values(error):
+            raise NeedsConcreteValues(str(error).strip().partition("\n")[0]) from error
+        raise
+    finally:
+        current_attempt.reset(token)
+    if not callable(compiled):
+        raise TypeError(
+            f"The backend returned {type(compiled).__name__}, not a callable. "
+            "Return a function that runs the graph, such as gm.forward."
+        )
+    conditions += [_same_value(index, inputs[index]) for index in sorted(attempt.pinned)]
+    return Variant(compiled, _predicate(conditions, namespace) if conditions else None)
+
+
+def _same_value(index: int, described: GraphInput) -> str:
+    if described.is_float:
+        # Unlike `==`, this tells -0.0 from 0.0 and matches NaN.
+        return f"args[{index}].item().hex() == {described.example.item().hex()!r}"
+    return f"args[{index}] == {described.example}"
+
+
+def _predicate(conditions: list[str], namespace: dict[str, Any]) -> Callable[..., bool]:
+    source = (
+        "def accepts(args):\n"
+        "    try:\n"
+        f"        return {' and '.join(f'({condition})' for condition in conditions)}\n"
+        "    except (ArithmeticError, ValueError):\n"  # Such as a division by a size of 0.
+        "        return False\n"
+    )
+    exec(compile(source, "<backend guards>", "exec"), namespace)
+    return namespace["accepts"]

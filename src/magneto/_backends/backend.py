@@ -1,0 +1,89 @@
+"""A backend together with its settings, checked when the user names them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch.fx import GraphModule
+
+from magneto._backends.attempt import Compiled, Compiler
+from magneto._backends.inputs import GraphInput
+from magneto._backends.registry import eager, lookup_backend
+from magneto._backends.torch_compilers import Inductor, TorchCompiler
+from magneto._backends.variants import compile_graph
+from magneto._torch.inductor import inductor_settings
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str = field(compare=False)
+    key: Hashable
+    compiler: Compiler = field(compare=False)
+    kwargs: Mapping[str, Any] = field(compare=False)
+
+    def compile(self, gm: GraphModule, inputs: Sequence[GraphInput]) -> Compiled:
+        """Call it under the grad, autocast and inference state in which the graph will run.
+
+        The caller guards that state; each input's type, dtype, device, `requires_grad`, static
+        sizes and strides; and how written inputs share storage. The result checks the rest.
+        """
+        if self.compiler is eager:
+            return gm.forward
+        may_run = not isinstance(self.compiler, TorchCompiler) or self.compiler.may_run_examples
+        compiler = partial(self.compiler, **self.kwargs)
+        return compile_graph(compiler, gm, inputs, may_run_examples=may_run)
+
+
+def resolve(
+    backend: str | Compiler, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Backend:
+    if mode is not None and not isinstance(mode, str):
+        raise TypeError(f'mode must be a string such as "default", not {type(mode).__name__}.')
+    if options is not None and not (
+        isinstance(options, Mapping) and all(isinstance(name, str) for name in options)
+    ):
+        raise TypeError(f"options must be a dict from option names to values, not {options!r}.")
+    if mode is not None and options is not None:
+        raise ValueError(
+            "Pass either mode or options, not both. "
+            "torch._inductor.list_mode_options(mode) gives the options that a mode stands for."
+        )
+    compiler = lookup_backend(backend)
+    kwargs: dict[str, Any] = {}
+    if mode and mode != "default":
+        kwargs["mode"] = mode
+    if options:
+        kwargs["options"] = dict(options)
+    settings = inductor_settings(mode, options) if isinstance(compiler, Inductor) else kwargs
+    name = backend if isinstance(backend, str) else getattr(backend, "__name__", None)
+    identity = compiler.compiler if isinstance(compiler, TorchCompiler) else compiler
+    key = (_hashable(identity), _hashable(settings))
+    return Backend(name or type(backend).__name__, key, compiler, kwargs)
+
+
+def _hashable(value: Any) -> Hashable:
+    if type(value) is dict:
+        return dict, frozenset((key, _hashable(item)) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return type(value), tuple(map(_hashable, value))
+    if type(value) is set:
+        return set, frozenset(value)
+    try:
+        hash(value)
+    except TypeError:
+        return _ByIdentity(value)
+    return type(value), value
+
+
+class _ByIdentity:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.value is self.value

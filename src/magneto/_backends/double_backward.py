@@ -1,0 +1,136 @@
+"""Gradients of gradients. A compiled backward has no derivative, so when the user asks for
+`create_graph=True` the graph runs again uncompiled and its gradients take the others' place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from magneto._backends.isolation import RandomState, autocast_state
+from magneto._backends.variants import SavedGraph
+from magneto._torch.autograd_state import backward_keeps_graph, compiled_backward_node, versions_of
+from magneto._torch.storages import storage_id
+
+
+def with_double_backward(
+    compiled: Callable[..., Sequence[Any]], graph: SavedGraph, examples: Sequence[Any]
+) -> Callable[..., Sequence[Any]]:
+    positions = [index for index, example in enumerate(examples) if isinstance(example, Tensor)]
+    rerun = _Rerun(graph, positions)
+    own_results: list[int] | None = None
+
+    def run(*args: Any) -> Sequence[Any]:
+        nonlocal own_results
+        versions = versions_of([args[index] for index in positions])
+        outputs = compiled(*args)
+        if own_results is None:
+            storages = set(map(storage_id, args))
+            own_results = [
+                index
+                for index, output in enumerate(outputs)
+                if storage_id(output) not in storages and getattr(output, "requires_grad", False)
+            ]
+        node = compiled_backward_node([outputs[index] for index in own_results])
+        if node is not None:
+            slots = {outputs[i].output_nr: i for i in own_results if outputs[i].grad_fn is node}
+            node.register_hook(_Hook(rerun, args, versions, slots))
+        return outputs
+
+    return run
+
+
+class _Rerun:
+    def __init__(self, graph: SavedGraph, positions: list[int]) -> None:
+        self.positions = positions
+        self._graph = graph
+        self._grad_enabled = torch.is_grad_enabled()
+        self._autocast = [(device, dtype) for device, enabled, dtype in autocast_state() if enabled]
+
+    def __call__(self, args: Sequence[Any]) -> Sequence[Any] | None:
+        """The graph's results, or None if it draws random numbers and so cannot be repeated."""
+        state = RandomState(args)
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
+            for device, dtype in self._autocast:
+                stack.enter_context(torch.autocast(device, dtype))
+            outputs = self._graph.forward(*args)
+        if state.torch_has_drawn():
+            state.restore()
+            return None
+        return outputs
+
+
+class _Hook:
+    def __init__(
+        self, rerun: _Rerun, args: Sequence[Any], versions: list[int], slots: dict[int, int]
+    ) -> None:
+        self._rerun = rerun
+        self._args = args
+        self._versions = versions
+        # For each of the node's incoming gradients, the position of the result that it is for.
+        self._slots = slots
+
+    def __call__(self, gradients: Sequence[Any], incoming: Sequence[Any]) -> Any:
+        args = self._args
+        if not backward_keeps_graph():
+            self._args = ()
+        if not args or not torch.is_grad_enabled():
+            return None
+        replaced = self._differentiable_gradients(args, gradients, incoming)
+        if replaced is not None:
+            return replaced
+        return tuple(
+            None if g is None else _Undifferentiable.apply(g, _anchor()) for g in gradients
+        )
+
+    def _differentiable_gradients(
+        self, args: Sequence[Any], gradients: Sequence[Any], incoming: Sequence[Any]
+    ) -> tuple[Any, ...] | None:
+        positions = self._rerun.positions
+        seeds = {slot: seed for slot, seed in enumerate(incoming) if seed is not None}
+        if (
+            versions_of([args[index] for index in positions]) != self._versions
+            or len(gradients) < len(positions)
+            or not seeds.keys() <= self._slots.keys()
+        ):
+            return None
+        # One input may be computed from another. Fresh views keep each derivative partial.
+        fresh = [arg.view_as(arg) if getattr(arg, "requires_grad", False) else arg for arg in args]
+        outputs = self._rerun(fresh)
+        if outputs is None:
+            return None
+        wanted = [slot for slot, gradient in enumerate(gradients) if gradient is not None]
+        found = torch.autograd.grad(
+            [outputs[self._slots[slot]] for slot in seeds],
+            [fresh[positions[slot]] for slot in wanted],
+            list(seeds.values()),
+            create_graph=True,
+            materialize_grads=True,
+        )
+        replacements = dict(zip(wanted, found, strict=True))
+        return tuple(replacements.get(slot) for slot in range(len(gradients)))
+
+
+def _anchor() -> Tensor:
+    return torch.empty(0, device="cpu", requires_grad=True)
+
+
+class _Undifferentiable(torch.autograd.Function):
+    """Without it, a gradient whose saved tensors have no history would pass for a constant."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, anchor: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise RuntimeError(
+            "This compiled graph does not support double backward, because it cannot be run "
+            "again: it draws random numbers, its inputs have changed, or its results are views "
+            'of one tensor. Compile it with backend="eager".'
+        )

@@ -1,0 +1,91 @@
+"""Keeps compiles apart from each other and from the user's random numbers."""
+
+from __future__ import annotations
+
+import os
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    # The thread that held it does not exist in the child.
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def compile_lock() -> threading.RLock:
+    return _lock
+
+
+class RandomState:
+    """The state of Python's generator, and of torch's on each device that a graph may draw on."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        devices = {value.device for value in values if isinstance(value, torch.Tensor)}
+        if torch.cuda.is_initialized():
+            devices.add(torch.device("cuda", torch.cuda.current_device()))
+        accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
+        self._python = random.getstate()
+        self._cpu = torch.get_rng_state()
+        self._accelerators = {
+            device: torch.get_device_module(device).get_rng_state(device) for device in accelerators
+        }
+
+    def torch_has_drawn(self) -> bool:
+        return not torch.equal(self._cpu, torch.get_rng_state()) or any(
+            not torch.equal(state, torch.get_device_module(device).get_rng_state(device))
+            for device, state in self._accelerators.items()
+        )
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        torch.set_rng_state(self._cpu)
+        for device, state in self._accelerators.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextmanager
+def isolated(examples: Sequence[Any]) -> Iterator[None]:
+    # A graph that fails half way through a trace leaves the grad mode that it had set.
+    with _lock, torch.set_grad_enabled(torch.is_grad_enabled()), _autocast_restored():
+        state = RandomState(examples)
+        try:
+            yield
+        finally:
+            state.restore()
+
+
+def autocast_state() -> list[tuple[str, bool, torch.dtype]]:
+    accelerator = torch.accelerator.current_accelerator()
+    devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    return [
+        (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+        for device in devices
+    ]
+
+
+@contextmanager
+def _autocast_restored() -> Iterator[None]:
+    state = autocast_state()
+    nesting = torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        while (remaining := torch.autocast_decrement_nesting()) >= nesting:
+            pass
+        if remaining == 0:
+            torch.clear_autocast_cache()
+        for device, enabled, dtype in state:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)

@@ -1,0 +1,213 @@
+"""Backends built on PyTorch's compilers, adapted to be called as `(gm, example_inputs)` anywhere:
+by Magneto, from inside a user's backend, or on a graph of the user's own.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import GraphModule
+
+from magneto._backends import float_ops
+from magneto._backends.attempt import Compiled, Compiler, current_attempt
+from magneto._backends.cuda_graphs import with_owned_results
+from magneto._backends.double_backward import with_double_backward
+from magneto._backends.floats import rewrite_floats
+from magneto._backends.inputs import (
+    GraphInput,
+    describe,
+    labelled_position,
+    placeholders,
+    written_groups,
+)
+from magneto._backends.isolation import autocast_state
+from magneto._backends.variants import SavedGraph, compile_graph
+from magneto._torch.autograd_state import forward_ad_is_active, saved_tensor_hooks_are_active
+from magneto._torch.inductor import compile_inductor, inductor_settings, setting_in_force
+from magneto._torch.storages import storage_groups
+
+if TYPE_CHECKING:
+    from magneto._torch.fake_inputs import FakeScope
+
+
+class TorchCompiler:
+    """A backend that expects what Dynamo provides: a tracing context and marked inputs."""
+
+    may_run_examples = True
+
+    def __init__(self, name: str, compiler: Compiler, *, uses_aot: bool) -> None:
+        self.__name__ = name
+        self.compiler = compiler
+        self._uses_aot = uses_aot
+
+    def __repr__(self) -> str:
+        return f"<backend {self.__name__!r}>"
+
+    def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Compiled:
+        inputs = [describe(*pair) for pair in zip(placeholders(gm), example_inputs, strict=True)]
+        if _must_run_uncompiled(inputs):
+            return gm.forward
+
+        from magneto._torch.fake_inputs import FakeScope
+
+        attempt = current_attempt.get()
+        scope = FakeScope.existing(example_inputs)
+        if attempt is None and scope is None:
+            return self._compile_alone(gm, inputs, kwargs)
+        scope = scope or FakeScope()
+        with scope.activate():
+            if attempt and self._uses_aot and any(described.is_float for described in inputs):
+                return self._compile_with_floats(gm, inputs, scope, kwargs)
+            return self._compile_marked(gm, inputs, scope, kwargs)
+
+    def _compile_alone(self, gm: GraphModule, inputs: list[GraphInput], kwargs: Any) -> Compiled:
+        from magneto._torch.fake_inputs import example_value_of
+
+        nodes = placeholders(gm)
+        inputs = [
+            describe(n, example_value_of(i.example)) for n, i in zip(nodes, inputs, strict=True)
+        ]
+        compiler = partial(self, **kwargs)
+        return compile_graph(compiler, gm, inputs, may_run_examples=self.may_run_examples)
+
+    def _compile_with_floats(
+        self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
+    ) -> Compiled:
+        from magneto._torch.fake_inputs import example_value_of
+
+        attempt = current_attempt.get()
+        assert attempt is not None
+        numbers = {
+            index: example_value_of(described.example)
+            for index, (node, described) in enumerate(zip(placeholders(gm), inputs, strict=True))
+            if isinstance(described.example, int | torch.SymInt)
+            and labelled_position(node) is not None
+        }
+        gm = SavedGraph(gm).rebuild()  # The caller may still run its own with the old inputs.
+        rewrite = rewrite_floats(gm, inputs, numbers)
+        attempt.floats_were_rewritten = True
+        attempt.pinned.update(p for n in rewrite.pinned if (p := labelled_position(n)) is not None)
+        inputs = [describe(*pair) for pair in zip(placeholders(gm), rewrite.examples, strict=True)]
+        compiled, prologue = self._compile_marked(gm, inputs, scope, kwargs), rewrite.prologue
+
+        def run(*args: Any) -> Sequence[Any]:
+            return compiled(*prologue(*args))
+
+        return run
+
+    def _compile_marked(
+        self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
+    ) -> Compiled:
+        from magneto._torch import aot
+
+        examples = [described.example for described in inputs]
+        fakes = [scope.fake(example) for example in examples]
+        static = {index for index, described in enumerate(inputs) if described.static}
+        trains = self._uses_aot and any(described.requires_grad for described in inputs)
+        saved = SavedGraph(gm) if trains and torch.is_grad_enabled() else None
+        aot.mark_inputs(gm, fakes, static)
+        with aot.aot_settings(_cache_tag(inputs), _cacheable_functions()):
+            compiled = self._compile(gm, examples, fakes, scope, **kwargs)
+        if saved is not None:
+            compiled = with_double_backward(compiled, saved, examples)
+        if any(getattr(fake, "is_cuda", False) for fake in fakes) and self._replays(**kwargs):
+            compiled = with_owned_results(compiled)
+        return compiled
+
+    def _compile(
+        self, gm: GraphModule, examples: Any, fakes: Any, scope: FakeScope, /, **kwargs: Any
+    ) -> Compiled:
+        return self.compiler(gm, examples, **kwargs)
+
+    def _replays(self, **kwargs: Any) -> bool:
+        """Whether results may lie in a CUDA graph's memory."""
+        return self.__name__ == "cudagraphs" or bool(setting_in_force("triton.cudagraphs", {}))
+
+
+class AotEager(TorchCompiler):
+    may_run_examples = False
+
+    def __init__(self) -> None:
+        super().__init__("aot_eager", self, uses_aot=True)
+
+    def _compile(
+        self, gm: GraphModule, examples: Any, fakes: Any, scope: FakeScope, /, **kwargs: Any
+    ) -> Compiled:
+        from magneto._torch.aot import compile_aot_eager
+
+        return compile_aot_eager(gm, fakes)
+
+    def _replays(self, **kwargs: Any) -> bool:
+        return False
+
+
+class Inductor(TorchCompiler):
+    may_run_examples = False
+
+    def __init__(self) -> None:
+        super().__init__("inductor", self, uses_aot=True)
+
+    def _compile(
+        self, gm: GraphModule, examples: Any, fakes: Any, scope: FakeScope, /, **kwargs: Any
+    ) -> Compiled:
+        from magneto._torch.aot import admit_to_cache
+
+        settings = self._settings(**kwargs)
+        if setting_in_force("pre_grad_fusion_options", settings):
+            scope.annotate(gm, fakes)
+        admit_to_cache(gm)
+        return compile_inductor(gm, fakes, settings)
+
+    def _replays(self, **kwargs: Any) -> bool:
+        return bool(setting_in_force("triton.cudagraphs", self._settings(**kwargs)))
+
+    @staticmethod
+    def _settings(
+        mode: str | None = None, options: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        return inductor_settings(mode, options)
+
+
+def _must_run_uncompiled(inputs: Sequence[GraphInput]) -> bool:
+    if saved_tensor_hooks_are_active() or forward_ad_is_active():
+        return True
+    # How a write reaches an alias's gradient depends on how each view was made, which neither
+    # the inputs' descriptions nor the guards say.
+    return torch.is_grad_enabled() and any(
+        len(group) > 1 and any(inputs[index].requires_grad for index in group)
+        for group in written_groups(inputs)
+    )
+
+
+def _cache_tag(inputs: Sequence[GraphInput]) -> str:
+    """All that the compiled code depends on and that PyTorch's cache keys leave out."""
+    examples = [described.example for described in inputs]
+    aliases = [
+        [(index, examples[index].storage_offset()) for index in group]
+        for group in storage_groups(examples)
+        if len(group) > 1
+    ]
+    parts = (
+        aliases,
+        [index for index, described in enumerate(inputs) if described.static],
+        autocast_state(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+    )
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@cache
+def _cacheable_functions() -> dict[str, str]:
+    try:
+        source = inspect.getsource(float_ops)
+    except OSError:
+        return {}
+    name = f"{float_ops.__name__}.{float_ops.call_with_floats.__name__}"
+    return {name: hashlib.sha256(source.encode()).hexdigest()}

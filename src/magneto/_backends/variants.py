@@ -1,0 +1,131 @@
+"""Compiles a graph, and compiles it again for calls that break what the backend assumed."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from magneto._backends.attempt import (
+    Attempt,
+    Compiled,
+    Compiler,
+    NeedsConcreteValues,
+    Variant,
+    call_backend,
+    is_symbolic,
+)
+from magneto._backends.floats import replace_by_constant
+from magneto._backends.inputs import GraphInput, placeholders
+from magneto._backends.isolation import compile_lock
+from magneto._errors import report_fault
+
+MAX_VARIANTS = 8
+
+
+class SavedGraph:
+    """A graph as it was before a backend could change it."""
+
+    def __init__(self, gm: GraphModule) -> None:
+        self._graph = copy.deepcopy(gm.graph)
+        self._attributes = {
+            node.target: _attribute(gm, node.target)
+            for node in gm.graph.nodes
+            if node.op in ("get_attr", "call_module")
+        }
+
+    def rebuild(self) -> GraphModule:
+        return GraphModule(self._attributes, copy.deepcopy(self._graph))
+
+    @cached_property
+    def forward(self) -> Compiled:
+        return self.rebuild().forward
+
+
+def _attribute(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        owner = getattr(owner, name)
+    return owner
+
+
+def compile_graph(
+    compiler: Compiler, gm: GraphModule, inputs: Sequence[GraphInput], *, may_run_examples: bool
+) -> Compiled:
+    if is_symbolic(inputs) or any(described.is_float for described in inputs):
+        return _Variants(compiler, gm, inputs, may_run_examples).entry(gm, inputs)
+    return call_backend(compiler, gm, inputs, Attempt(), may_run_examples=may_run_examples).compiled
+
+
+class _Variants:
+    def __init__(
+        self, compiler: Compiler, gm: GraphModule, inputs: Sequence[GraphInput], may_run: bool
+    ) -> None:
+        self._compiler = compiler
+        self._may_run_examples = may_run
+        self._graph = SavedGraph(gm)
+        self._inputs = [replace(described, example=None) for described in inputs]
+        self._variants: list[tuple[Any, Compiled]] = []
+        self._attempts_left = MAX_VARIANTS - 1
+
+    def entry(self, gm: GraphModule, inputs: Sequence[GraphInput]) -> Compiled:
+        first = self._compile(gm, inputs)
+        if first.accepts is None:
+            return first.compiled
+        variants = self._variants
+        variants.append((first.accepts, first.compiled))
+
+        def run(*args: Any) -> Sequence[Any]:
+            for accepts, compiled in variants:
+                if accepts(args):
+                    return compiled(*args)
+            return self._add_variant(args)(*args)
+
+        return run
+
+    def _add_variant(self, args: Sequence[Any]) -> Compiled:
+        if not self._attempts_left:
+            return self._graph.forward
+        with compile_lock():
+            for accepts, compiled in self._variants:  # Another thread may have just added it.
+                if accepts(args):
+                    return compiled
+            if not self._attempts_left:
+                return self._graph.forward
+            self._attempts_left -= 1
+            inputs = [
+                replace(described, example=arg.detach() if isinstance(arg, torch.Tensor) else arg)
+                for described, arg in zip(self._inputs, args, strict=True)
+            ]
+            try:
+                variant = self._compile(self._graph.rebuild(), inputs)
+            except Exception as error:
+                self._attempts_left = 0
+                report_fault(
+                    "The backend failed to compile a graph for new sizes or numbers",
+                    error,
+                    "Such calls run the graph uncompiled.",
+                )
+                return self._graph.forward
+            self._variants.append((variant.accepts or (lambda args: True), variant.compiled))
+            return variant.compiled
+
+    def _compile(self, gm: GraphModule, inputs: Sequence[GraphInput]) -> Variant:
+        attempt, may_run = Attempt(), self._may_run_examples
+        floats = {index for index, described in enumerate(inputs) if described.is_float}
+        try:
+            return call_backend(self._compiler, gm, inputs, attempt, may_run_examples=may_run)
+        except NeedsConcreteValues:
+            if not floats or attempt.floats_were_rewritten:
+                raise
+        gm = self._graph.rebuild()
+        nodes = placeholders(gm)
+        for index in floats:
+            for item in list(nodes[index].users):
+                replace_by_constant(item, inputs[index].example.item())
+        gm.recompile()
+        return call_backend(self._compiler, gm, inputs, Attempt(floats), may_run_examples=may_run)

@@ -1,0 +1,42 @@
+"""What the backends need to know of autograd's state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def saved_tensor_hooks_are_active() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def forward_ad_is_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def compiled_backward_node(outputs: Sequence[Any]) -> Any:
+    """The autograd node that AOTAutograd made for a call, found from the call's own results.
+
+    `outputs` must hold no input and no view of one: those lead to the nodes of earlier calls.
+    """
+    for output in outputs:
+        node = getattr(output, "grad_fn", None)
+        while node is not None:
+            if node.name() == "CompiledFunctionBackward":
+                return node
+            node = node.next_functions[0][0] if node.next_functions else None
+    return None

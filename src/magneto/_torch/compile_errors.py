@@ -1,0 +1,53 @@
+"""Recognises the errors with which PyTorch's compilers ask for the values in a tensor."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+_VALUE_ERRORS = {
+    "torch._subclasses.fake_tensor": (
+        "DataDependentOutputException",
+        "DynamicOutputShapeException",
+    ),
+    "torch.fx.experimental.symbolic_shapes": (
+        "GuardOnDataDependentSymNode",
+        "PendingUnbackedSymbolNotFound",
+    ),
+}
+
+# Some layers keep only the text of the error that they wrap, and C++ raises plain RuntimeErrors.
+_VALUE_ERROR_TEXTS = (
+    *(name for names in _VALUE_ERRORS.values() for name in names),
+    "data-dependent",
+    "unbacked",
+)
+
+
+def asks_for_values(error: BaseException) -> bool:
+    kinds = tuple(
+        getattr(sys.modules[module], name)
+        for module, names in _VALUE_ERRORS.items()
+        if module in sys.modules
+        for name in names
+    )
+    return any(
+        isinstance(cause, kinds) or any(text in _headline(cause) for text in _VALUE_ERROR_TEXTS)
+        for cause in _causes(error)
+    )
+
+
+def _headline(error: BaseException) -> str:
+    # Later lines quote graphs and the user's source.
+    return str(error).strip().partition("\n")[0]
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    pending: list[object] = [error]
+    seen = set()
+    while pending:
+        cause = pending.pop()
+        if isinstance(cause, BaseException) and id(cause) not in seen:
+            seen.add(id(cause))
+            yield cause
+            pending += [cause.__cause__, cause.__context__, getattr(cause, "inner_exception", None)]

@@ -1,0 +1,91 @@
+"""Inductor's modes and options, and the call to its compiler. Inductor is imported on first use."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+
+def inductor_settings(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The changes to Inductor's configuration that a mode and options stand for."""
+    settings: dict[str, Any] = {}
+    if mode not in (None, "default"):
+        from torch._inductor import list_mode_options
+
+        modes = list_mode_options()
+        if mode not in modes:
+            raise ValueError(f"Unknown mode {mode!r}. The modes are: {', '.join(modes)}.")
+        settings.update(modes[mode])
+    if options:
+        from torch._inductor import config
+
+        known = list(config.get_config_copy())  # type: ignore[attr-defined]
+        for spelling, value in options.items():
+            name = spelling.replace("-", "_")
+            if name not in known:
+                raise ValueError(_describe_unknown_option(spelling, known))
+            _check_type(name, value, config.get_type(name))  # type: ignore[attr-defined]
+            settings[name] = value
+    return settings
+
+
+def _describe_unknown_option(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=5)
+    close += [option for option in known if option.endswith(f".{name}") and option not in close]
+    hint = f"Close matches: {', '.join(close)}. " if close else ""
+    return (
+        f"Unknown Inductor option {name!r}. {hint}"
+        f"torch._inductor.list_options() lists all {len(known)}."
+    )
+
+
+def _check_type(name: str, value: Any, expected: Any) -> None:
+    is_union = typing.get_origin(expected) in (typing.Union, types.UnionType)
+    kinds = typing.get_args(expected) if is_union else (expected,)
+    if not all(type(kind) is type for kind in kinds) or kinds == (types.NoneType,):
+        return
+    if not isinstance(value, kinds) and not (float in kinds and isinstance(value, int)):
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise TypeError(f"Inductor option {name!r} takes {wanted}, not {type(value).__name__}.")
+
+
+def setting_in_force(name: str, settings: Mapping[str, Any]) -> Any:
+    from torch._inductor import config
+
+    return settings.get(name, getattr(config, name))
+
+
+def compile_inductor(
+    gm: torch.fx.GraphModule, fakes: Sequence[Any], settings: Mapping[str, Any]
+) -> Callable[..., Any]:
+    from torch._inductor.async_compile import maybe_warm_pool
+
+    if any(isinstance(fake, torch.Tensor) and not fake.is_cpu for fake in fakes):
+        maybe_warm_pool()  # Triton's workers start while the rest of Inductor is imported.
+
+    from torch._inductor.compile_fx import compile_fx
+
+    from magneto._torch.aot import without_dynamo_wrapper
+    from magneto._torch.openmp_errors import errors_leave_parallel_regions
+
+    if setting_in_force("triton.cudagraphs", settings):
+        _keep_profiler_attached()
+    # Freezing folds only weights that the graph owns. Ours are inputs, so it would just
+    # switch the cache off.
+    patches = {**settings, "freezing": False}
+    with errors_leave_parallel_regions():
+        compiled: Any = compile_fx(gm, list(fakes), config_patches=patches)
+    return without_dynamo_wrapper(compiled)
+
+
+def _keep_profiler_attached() -> None:
+    """Before CUDA 12.6, CUPTI crashes if it is torn down and restarted beside CUDA graphs."""
+    version = torch.version.cuda
+    if version and tuple(map(int, version.split(".")[:2])) < (12, 6):
+        os.environ.update(DISABLE_CUPTI_LAZY_REINIT="1", TEARDOWN_CUPTI="0")

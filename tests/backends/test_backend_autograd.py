@@ -1,0 +1,140 @@
+"""What both of the backends that are built on AOTAutograd must get right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from backend_helpers import Counting, assert_same, call, compile_fn, described, graph_of
+from torch.autograd import forward_ad
+
+from magneto._backends import NeedsConcreteValues, resolve
+
+both = pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+
+
+def loss(x, w):
+    return ((x * w).sin().exp().sum(), x.cos())
+
+
+@both
+def test_backward_twice_interleaved_and_of_second_order(backend):
+    w = torch.nn.Parameter(torch.randn(4))
+    first, second = w * 2, w.exp()
+    compiled = compile_fn(Counting(backend), loss, first, w)
+
+    def observe(fn):
+        a, b = fn(first, w)[0], fn(second, w)[0]
+        seen = [*(torch.autograd.grad(y, w, retain_graph=True)[0] for y in (a, b, a))]
+        (slope,) = torch.autograd.grad(b, w, create_graph=True)
+        return [*seen, slope, *torch.autograd.grad(slope.square().sum(), w, retain_graph=True)]
+
+    assert compiled(first, w)[0].grad_fn.name() == "CompiledFunctionBackward"
+    assert_same(observe(compiled), observe(loss), rtol=1e-4, atol=1e-4)
+
+
+def test_double_backward_through_random_numbers_raises():
+    x = torch.randn(4, requires_grad=True)
+    compiled = compile_fn("aot_eager", lambda x: ((x.exp() * torch.rand_like(x)).sum(),), x)
+    (slope,) = torch.autograd.grad(compiled(x)[0], x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        slope.sum().backward()
+
+
+@both
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_random_numbers_are_eagers_and_unused_draws_count(backend, requires_grad):
+    def noisy(x):
+        torch.rand_like(x)
+        first, second = torch.randn_like(x), torch.rand_like(x)
+        F.dropout(x, 0.5).sum()
+        result = F.dropout(x, 0.5) * second + first
+        call(x, torch.randn, 5)
+        return (result,)
+
+    x = torch.randn(8, requires_grad=requires_grad)
+    seen = []
+    for fn in (compile_fn(backend, noisy, x), graph_of(noisy)):
+        torch.manual_seed(0)
+        seen.append([*fn(x), torch.rand(2)])
+    assert_same(*seen)
+
+
+@both
+def test_the_alias_pattern_is_part_of_the_compile(backend):
+    def bump(a, b):
+        a.add_(1)
+        return (a + b,)
+
+    def split(base, offset):
+        return base[:4], (torch.zeros(4) if offset is None else base[offset : offset + 4])
+
+    for offset in (None, 1, 2):
+        mine, theirs = torch.arange(8.0), torch.arange(8.0)
+        a, b = split(mine, offset)
+        compiled = compile_fn(backend, bump, described(a, written=True), b)
+        assert_same([*compiled(a, b), mine], [*bump(*split(theirs, offset)), theirs])
+
+
+@both
+def test_regions_and_inference_mode(backend):
+    def regions(x, w):
+        call(x, torch._C._set_grad_enabled, False)
+        frozen = x @ w
+        call(x, torch._C._set_grad_enabled, True)
+        mode = call(x, torch.amp._enter_autocast, "cpu", torch.bfloat16, True, True)
+        narrow = x @ w
+        call(x, torch.amp._exit_autocast, mode)
+        return frozen, narrow
+
+    x, w = torch.randn(2, 2), torch.nn.Parameter(torch.randn(2, 2))
+    got = compile_fn(backend, regions, x, w)(x, w)
+    assert_same(got, graph_of(regions)(x, w))
+    assert [result.requires_grad for result in got] == [False, True]
+
+    with torch.inference_mode():
+        state = torch.zeros(2, 2)
+        inputs = described(state, written=True, dynamic_dims={0: 2}), w, 2
+        compile_fn(backend, lambda s, w, n: (s.add_(w[0]),), *inputs)(state, w, 2)
+        assert_same(state, [w[0], w[0]])
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor", "aot_eager_decomp_partition"])
+@pytest.mark.parametrize(
+    "state",
+    [lambda: torch.autograd.graph.saved_tensors_hooks(id, id), forward_ad.dual_level],
+    ids=["hooks", "forward_ad"],
+)
+def test_hooks_and_forward_ad_get_the_plain_graph(backend, state):
+    gm, x = graph_of(loss), torch.ones(2, requires_grad=True)
+    with state():
+        assert resolve(backend).compile(gm, [described(x), described(x)]) == gm.forward
+
+
+@both
+def test_value_dependent_sizes_compile(backend):
+    def select(x):
+        return x[x > 0].sum(), x.nonzero(), x * x.argmax().item()
+
+    compiled = compile_fn(backend, select, torch.tensor([1.0, -1, 2]))
+    for values in ([1.0, -1, 2], [0.0, 0, 0], [0.0, 3, 0]):
+        assert_same(compiled(torch.tensor(values)), select(torch.tensor(values)))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x[x > 0].chunk(2)[0],),
+        lambda x: (F.dropout(x, x.mean().item()),),
+        lambda x: (x * torch.equal(x, x + 1),),
+    ],
+)
+def test_a_need_for_values_is_told_apart(backend, fn):
+    with pytest.raises(NeedsConcreteValues):
+        compile_fn(backend, fn, torch.full((4,), 0.5))
+
+
+def test_other_failures_are_raised_as_they_are():
+    with pytest.raises(RuntimeError, match="invalid for input"):
+        compile_fn("aot_eager", lambda x: (x.view(7),), torch.ones(4))
