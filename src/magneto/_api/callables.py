@@ -64,8 +64,6 @@ class CompiledCallable:
     """A compiled callable object. Attribute reads and writes reach the original."""
 
     __slots__ = ("__dict__", "__weakref__", "_magneto_compilation", "_magneto_target")
-    _magneto_target: Any
-    _magneto_compilation: Compilation
 
     def __init__(self, target: Callable[..., Any], compilation: Compilation) -> None:
         object.__setattr__(self, "_magneto_target", target)
