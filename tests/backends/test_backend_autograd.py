@@ -69,11 +69,34 @@ def test_the_alias_pattern_is_part_of_the_compile(backend):
     def split(base, offset):
         return base[:4], (torch.zeros(4) if offset is None else base[offset : offset + 4])
 
-    for offset in (None, 1, 2):
+    for offset in (None, 1, 2, 4):
         mine, theirs = torch.arange(8.0), torch.arange(8.0)
         a, b = split(mine, offset)
         compiled = compile_fn(backend, bump, described(a, written=True), b)
         assert_same([*compiled(a, b), mine], [*bump(*split(theirs, offset)), theirs])
+
+
+@both
+def test_aliases_may_move_to_a_larger_storage_or_within_it(backend):
+    def bump(a, b):
+        a.add_(1)
+        return a + b, b[1]
+
+    def columns(base, start):
+        grid = base[start : start + 12].view(3, 4)
+        return grid[:, :2], grid[:, 1:3]
+
+    with torch.inference_mode():
+        a, b = columns(torch.zeros(12), 0)
+        compiled = compile_fn(backend, bump, described(a, written=True), b)
+        for size, start in ((12, 0), (20, 0), (20, 3)):
+            seen = []
+            for fn in (compiled, bump):
+                base = torch.arange(float(size))
+                results = fn(*columns(base, start))
+                results[1].neg_()
+                seen.append([*results, base])
+            assert_same(*seen)
 
 
 @both

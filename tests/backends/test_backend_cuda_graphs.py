@@ -8,8 +8,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from magneto._backends.cuda_graphs import with_owned_results
 
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def replayed(fn, *inputs, backend="inductor"):
     return compile_fn(backend, fn, *inputs, mode="reduce-overhead")
@@ -54,7 +52,7 @@ def test_copies_keep_aliases_strides_and_history(requires_grad):
         assert_same(*(torch.autograd.grad(total, x, retain_graph=True) for total in totals))
 
 
-@gpu
+@pytest.mark.gpu
 def test_results_survive_later_calls_of_several_graphs(recordings):
     def first(x, w):
         y = (x @ w).relu()
@@ -77,7 +75,7 @@ def test_results_survive_later_calls_of_several_graphs(recordings):
     assert recordings() == 2
 
 
-@gpu
+@pytest.mark.gpu
 def test_training_with_accumulated_and_kept_gradients(recordings):
     def loss(x, w):
         return ((x @ w).sin().square().sum(),)
@@ -95,7 +93,7 @@ def test_training_with_accumulated_and_kept_gradients(recordings):
     assert 0 < recordings() <= 6
 
 
-@gpu
+@pytest.mark.gpu
 def test_floats_draws_and_written_buffers_replay(recordings):
     def step(f, state, x):
         torch.rand_like(x)
@@ -114,7 +112,7 @@ def test_floats_draws_and_written_buffers_replay(recordings):
     assert (counting.graphs, recordings()) == (1, 1)
 
 
-@gpu
+@pytest.mark.gpu
 def test_other_weights_and_sizes_replay_and_are_freed(recordings):
     def layer(x, n, w):
         return ((x @ w).relu(),)
@@ -134,7 +132,7 @@ def test_other_weights_and_sizes_replay_and_are_freed(recordings):
     assert all(storage.expired() for storage in storages)
 
 
-@gpu
+@pytest.mark.gpu
 def test_running_the_examples_leaves_the_gpus_generator_alone():
     def backend(gm, examples):
         gm(*examples)

@@ -29,7 +29,7 @@ def other_uses(f, x):
         x.clone().add_(x, alpha=-v),
         torch.addcdiv(x, x, x + 2, value=derived),
         x.clone().addcmul_(x, x, value=v).lerp_(x, v),
-        x.abs() ** v + x % v + x // v,
+        x.abs() ** v + x % v + x.detach() // v,
         x.masked_fill(x > 0, v) + torch.full_like(x, v) + x.new_full((4,), v),
         call(f, torch.full, (2,), v) + call(f, torch.tensor, v),
         F.leaky_relu(x, v) + x.clamp(-v, 1),
@@ -52,10 +52,9 @@ def test_floats_keep_their_precision_and_promotion(backend):
 @both
 def test_common_uses_need_no_second_compile(backend):
     x, counting = torch.tensor([-1.3, 0.7, 0.25, 2.2], requires_grad=True), Counting(backend)
-    fn = lambda f, x: other_uses(f, x.detach())[3:4] + other_uses(f, x)[:3] + other_uses(f, x)[4:]  # noqa: E731
-    compiled = with_float(counting, fn, x)
+    compiled = with_float(counting, other_uses, x)
     for value in (0.5, 0.3, 0.9):
-        got, want = (run(as_float(value), x) for run in (compiled, graph_of(fn)))
+        got, want = (run(as_float(value), x) for run in (compiled, graph_of(other_uses)))
         assert_same(got, want)
         assert_same(*(torch.autograd.grad(sum(y.sum() for y in ys), x) for ys in (got, want)))
     assert counting.graphs == 1

@@ -28,7 +28,8 @@ def test_inductor_runs_a_graph():
 )
 def test_modes_and_options_leave_weights_as_inputs(settings):
     def layer(x, w):
-        return (torch.cat((x * w).split(2, 1), 0).relu(),)
+        halves = (x * w).split(2, 1)
+        return (torch.cat([halves[1], halves[0]], 0).relu(),)
 
     x, w, other = torch.randn(2, 4), *(torch.nn.Parameter(torch.randn(4)) for _ in range(2))
     with torch.no_grad():
@@ -58,13 +59,18 @@ def test_a_new_process_hits_both_caches_and_gets_the_guards():
         x, f, backend = torch.ones(6, requires_grad=True), as_float(2.0), Counting("inductor")
         inputs = described(x, dynamic_dims={0: 1}), 6, described(f, is_float=True)
         compiled = compile_fn(backend, fn, *inputs)
-        hits = counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
+        hits = [counters["aot_autograd"]["autograd_cache_hit"]]
+        hits += [counters["inductor"]["fxgraph_cache_hit"]]
         x = torch.ones(5000, requires_grad=True)
-        assert_same(compiled(x, 5000, f), graph_of(fn)(x, 5000, f))
-        print(*hits, backend.graphs)
+        assert_same(compiled(x, 5000, f), graph_of(fn)(x, 5000, f), rtol=1e-4, atol=0)
+        graphs = backend.graphs
+        counters.clear()
+        plain = described(x.data, dynamic_dims={0: 1})
+        compile_fn("inductor", lambda x, n: (x.cos(),), plain, 5000)
+        print(*hits, counters["aot_autograd"]["autograd_cache_hit"], graphs)
     """
     cold_graphs = run_script(script).split()[-1]
-    assert run_script(script) == f"1 2 {cold_graphs}"
+    assert run_script(script) == f"1 2 1 {cold_graphs}"
 
 
 @pytest.mark.slow

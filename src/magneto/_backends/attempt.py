@@ -97,4 +97,5 @@ def _predicate(conditions: list[str], namespace: dict[str, Any]) -> Callable[...
         "        return False\n"
     )
     exec(compile(source, "<backend guards>", "exec"), namespace)
-    return namespace["accepts"]
+    accepts: Callable[..., bool] = namespace["accepts"]
+    return accepts

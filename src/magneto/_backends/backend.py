@@ -64,7 +64,7 @@ def resolve(
     return Backend(name or type(backend).__name__, key, compiler, kwargs)
 
 
-def _hashable(value: Any) -> Hashable:
+def _hashable(value: Any) -> Any:
     if type(value) is dict:
         return dict, frozenset((key, _hashable(item)) for key, item in value.items())
     if type(value) in (list, tuple):

@@ -81,7 +81,7 @@ def _copy_aliases(tensors: list[Tensor]) -> list[Tensor]:
         held.append(base)
         with torch.enable_grad():
             if id(base) not in copies:
-                copies[id(base)] = _Relocate.apply(base, storage)
+                copies[id(base)] = _relocate(base, storage)
             if tensor is not base:
                 copies[id(tensor)] = _same_view(tensor, copies[id(base)], storage)
     return [copies[id(tensor)] for tensor in tensors]
@@ -89,7 +89,7 @@ def _copy_aliases(tensors: list[Tensor]) -> list[Tensor]:
 
 def _same_view(view: Tensor, base: Tensor, storage: torch.UntypedStorage) -> Tensor:
     if view.dtype != base.dtype:
-        return _Relocate.apply(view, storage)
+        return _relocate(view, storage)
     return base.as_strided(view.size(), view.stride(), view.storage_offset())
 
 
@@ -101,6 +101,9 @@ class _Relocate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, None]:
         return gradients[0], None
+
+
+_relocate: Callable[[Tensor, torch.UntypedStorage], Tensor] = _Relocate.apply
 
 
 def _copy_gradients(gradients: Sequence[Any], _: Sequence[Any]) -> tuple[Any, ...] | None:

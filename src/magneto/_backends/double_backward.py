@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from magneto._backends.inputs import GraphInput
 from magneto._backends.isolation import RandomState, autocast_state
 from magneto._backends.variants import SavedGraph
 from magneto._torch.autograd_state import backward_keeps_graph, compiled_backward_node, versions_of
@@ -18,10 +19,10 @@ from magneto._torch.storages import storage_id
 
 
 def with_double_backward(
-    compiled: Callable[..., Sequence[Any]], graph: SavedGraph, examples: Sequence[Any]
+    compiled: Callable[..., Sequence[Any]], graph: SavedGraph, inputs: Sequence[GraphInput]
 ) -> Callable[..., Sequence[Any]]:
-    positions = [index for index, example in enumerate(examples) if isinstance(example, Tensor)]
-    rerun = _Rerun(graph, positions)
+    positions = [index for index, item in enumerate(inputs) if isinstance(item.example, Tensor)]
+    rerun = _Rerun(graph, positions, writes=any(item.written for item in inputs))
     own_results: list[int] | None = None
 
     def run(*args: Any) -> Sequence[Any]:
@@ -45,14 +46,17 @@ def with_double_backward(
 
 
 class _Rerun:
-    def __init__(self, graph: SavedGraph, positions: list[int]) -> None:
+    def __init__(self, graph: SavedGraph, positions: list[int], *, writes: bool) -> None:
         self.positions = positions
+        self._writes = writes
         self._graph = graph
         self._grad_enabled = torch.is_grad_enabled()
         self._autocast = [(device, dtype) for device, enabled, dtype in autocast_state() if enabled]
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any] | None:
-        """The graph's results, or None if it draws random numbers and so cannot be repeated."""
+        """The graph's results, or None if it has effects and so cannot be repeated."""
+        if self._writes:
+            return None
         state = RandomState(args)
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
@@ -84,9 +88,7 @@ class _Hook:
         replaced = self._differentiable_gradients(args, gradients, incoming)
         if replaced is not None:
             return replaced
-        return tuple(
-            None if g is None else _Undifferentiable.apply(g, _anchor()) for g in gradients
-        )
+        return tuple(map(_undifferentiable, gradients))
 
     def _differentiable_gradients(
         self, args: Sequence[Any], gradients: Sequence[Any], incoming: Sequence[Any]
@@ -116,8 +118,11 @@ class _Hook:
         return tuple(replacements.get(slot) for slot in range(len(gradients)))
 
 
-def _anchor() -> Tensor:
-    return torch.empty(0, device="cpu", requires_grad=True)
+def _undifferentiable(gradient: Tensor | None) -> Any:
+    if gradient is None:
+        return None
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    return _Undifferentiable.apply(gradient, anchor)  # type: ignore[no-untyped-call]
 
 
 class _Undifferentiable(torch.autograd.Function):

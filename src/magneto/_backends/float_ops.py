@@ -64,7 +64,8 @@ def _promoted(values: Sequence[Any]) -> torch.dtype:
         result = result.new_empty(
             (0,) * min(result.dim(), 1), dtype=torch.result_type(result, value)
         )
-    return result.dtype
+    dtype: torch.dtype = result.dtype
+    return dtype
 
 
 def _arithmetic(function: Callable[..., Tensor], input: Any, other: Any) -> Tensor:
@@ -86,7 +87,7 @@ def _comparison(function: Callable[..., Tensor], input: Any, other: Any) -> Tens
 
 def _add_scaled(
     function: Callable[..., Tensor], input: Any, tensor1: Any, tensor2: Any, *, value: Any
-) -> Tensor:
+) -> Any:
     dtype, (base, left, right, scale) = _operands(input, tensor1, tensor2, value)
     return (base + function(scale * left, right)).to(dtype)
 
@@ -96,7 +97,7 @@ def _lerp(input: Any, end: Any, weight: Any) -> Tensor:
     return torch.lerp(*operands).to(dtype)
 
 
-def _clamp(input: Any, min: Any = None, max: Any = None) -> Tensor:
+def _clamp(input: Any, min: Any = None, max: Any = None) -> Any:
     _, (result, low, high) = _operands(input, min, max, widen=False)
     low, high = (
         bound if bound is None or isinstance(bound, Tensor) else result.new_full((), bound)
@@ -112,7 +113,9 @@ def _clamp(input: Any, min: Any = None, max: Any = None) -> Tensor:
 
 def _where(condition: Tensor, input: Any, other: Any) -> Tensor:
     dtype = torch.result_type(_example(input), _example(other))
-    return torch.where(condition, *(_cast(v, dtype, condition.device) for v in (input, other)))
+    input, other = (_cast(value, dtype, condition.device) for value in (input, other))
+    chosen: Tensor = torch.where(condition, input, other)
+    return chosen
 
 
 def _masked_fill(input: Tensor, mask: Tensor, value: _Float) -> Tensor:

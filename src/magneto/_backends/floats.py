@@ -152,7 +152,8 @@ def _restate(node: Node, is_packed: Callable[[Node], bool]) -> bool:
         map_arg(value, found.append)
         return any(map(is_packed, found))
 
-    arguments = {**dict(enumerate(node.args)), **node.kwargs}
+    arguments: dict[Any, Any] = dict(enumerate(node.args))
+    arguments |= node.kwargs
     floats = tuple(key for key, value in arguments.items() if is_float(value))
     if not floats or any(holds_float(v) and not is_float(v) for v in arguments.values()):
         return False

@@ -48,7 +48,8 @@ def labelled_position(node: Node) -> int | None:
 
 def describe(node: Node, example: Any) -> GraphInput:
     if _DESCRIPTION in node.meta:
-        return replace(node.meta[_DESCRIPTION], example=example)
+        label: GraphInput = node.meta[_DESCRIPTION]
+        return replace(label, example=example)
     if not isinstance(example, torch.Tensor):
         return GraphInput(example)
     is_parameter = isinstance(example, torch.nn.Parameter)
@@ -89,7 +90,7 @@ def require_grad(tensor: torch.Tensor, is_leaf: bool) -> None:
         tensor.requires_grad_()
         return
     with torch.enable_grad():
-        _GiveHistory.apply(tensor, torch.empty(0, device="cpu", requires_grad=True))
+        _GiveHistory.apply(tensor, torch.empty(0, device="cpu", requires_grad=True))  # type: ignore[no-untyped-call]
 
 
 class _GiveHistory(torch.autograd.Function):

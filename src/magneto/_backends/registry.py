@@ -49,12 +49,13 @@ def list_backends() -> list[str]:
 
 def lookup_backend(name: str | Compiler) -> Compiler:
     """The `(gm, example_inputs, **kwargs) -> callable` for a backend's name."""
-    compiler: Any = name
     if isinstance(name, str):
-        compiler = _backends.get(name)
-        if compiler is None:
+        if name not in _backends:
             return _lookup_in_torch(name)
-    elif not callable(name):
+        compiler = _backends[name]
+    elif callable(name):
+        compiler = name
+    else:
         raise TypeError(
             f"A backend is a name or a callable, not {type(name).__name__}. "
             f"The names are: {', '.join(list_backends())}."

@@ -147,17 +147,30 @@ def _passing_strides(compiled: Any, free_strides: list[tuple[int, int]]) -> Call
 
 @contextmanager
 def _runnable_on(examples: Sequence[Any], gm: GraphModule) -> Iterator[Callable[..., Any]]:
-    """Real kernels refuse symbols, so for now the graph swaps them for their example values."""
-    first = next((i for i, value in enumerate(examples) if isinstance(value, torch.SymInt)), None)
-
-    def forward(*args: Any) -> Any:
-        has_symbols = first is not None and first < len(args) and type(args[first]) is torch.SymInt
-        if has_symbols and not is_being_traced(args):
-            args = tuple(map(example_value_of, args))
-        return type(gm).forward(gm, *args)
-
-    gm.__dict__["forward"] = forward
+    forward = gm.__dict__["forward"] = _TolerantForward(gm, examples)
     try:
         yield forward
     finally:
         gm.__dict__.pop("forward", None)
+
+
+class _TolerantForward:
+    """Real kernels refuse symbols, so this `forward` swaps them for their example values."""
+
+    def __init__(self, gm: GraphModule, examples: Sequence[Any]) -> None:
+        self._gm = gm
+        self._symbols = [i for i, value in enumerate(examples) if isinstance(value, torch.SymInt)]
+
+    def __call__(self, *args: Any) -> Any:
+        has_symbols = any(type(args[i]) is torch.SymInt for i in self._symbols if i < len(args))
+        if has_symbols and not is_being_traced(args):
+            args = tuple(map(example_value_of, args))
+        return self.__wrapped__(*args)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return type(self._gm).forward.__get__(self._gm)
+
+    def __reduce__(self) -> Any:
+        # Cache keys and copies of the graph are made from its `__dict__`. This is no part of them.
+        return tuple, ()

@@ -7,6 +7,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ import torch
 from torch.fx import GraphModule
 
 from magneto._backends import float_ops
+from magneto._backends.aliases import merge_aliases, overlapping_groups
 from magneto._backends.attempt import Compiled, Compiler, current_attempt
 from magneto._backends.cuda_graphs import with_owned_results
 from magneto._backends.double_backward import with_double_backward
@@ -27,7 +29,11 @@ from magneto._backends.inputs import (
 )
 from magneto._backends.isolation import autocast_state
 from magneto._backends.variants import SavedGraph, compile_graph
-from magneto._torch.autograd_state import forward_ad_is_active, saved_tensor_hooks_are_active
+from magneto._torch.autograd_state import (
+    forward_ad_is_active,
+    saved_tensor_hooks_are_active,
+    sets_grad_mode,
+)
 from magneto._torch.inductor import compile_inductor, inductor_settings, setting_in_force
 from magneto._torch.storages import storage_groups
 
@@ -50,7 +56,7 @@ class TorchCompiler:
 
     def __call__(self, gm: GraphModule, example_inputs: Sequence[Any], **kwargs: Any) -> Compiled:
         inputs = [describe(*pair) for pair in zip(placeholders(gm), example_inputs, strict=True)]
-        if _must_run_uncompiled(inputs):
+        if _must_run_uncompiled(gm, inputs):
             return gm.forward
 
         from magneto._torch.fake_inputs import FakeScope
@@ -72,6 +78,10 @@ class TorchCompiler:
         inputs = [
             describe(n, example_value_of(i.example)) for n, i in zip(nodes, inputs, strict=True)
         ]
+        for group in storage_groups([described.example for described in inputs]):
+            for index in group:  # Nobody has said which aliases are written, so any may be.
+                if len(group) > 1 and labelled_position(nodes[index]) is None:
+                    inputs[index] = replace(inputs[index], written=True)
         compiler = partial(self, **kwargs)
         return compile_graph(compiler, gm, inputs, may_run_examples=self.may_run_examples)
 
@@ -100,21 +110,42 @@ class TorchCompiler:
 
         return run
 
+    def _compile_with_aliases(
+        self,
+        gm: GraphModule,
+        inputs: list[GraphInput],
+        groups: list[list[int]],
+        scope: FakeScope,
+        kwargs: Any,
+    ) -> Compiled:
+        saved = SavedGraph(gm)
+        gm = saved.rebuild()
+        inputs, merge = merge_aliases(gm, inputs, groups)
+        compiled = self._compile_marked(gm, inputs, scope, kwargs)
+
+        def run(*args: Any) -> Sequence[Any]:
+            merged = merge(args)
+            return saved.forward(*args) if merged is None else compiled(*merged)
+
+        return run
+
     def _compile_marked(
         self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
     ) -> Compiled:
         from magneto._torch import aot
 
+        if self._uses_aot and (groups := overlapping_groups(inputs)):
+            return self._compile_with_aliases(gm, inputs, groups, scope, kwargs)
         examples = [described.example for described in inputs]
         fakes = [scope.fake(example) for example in examples]
         static = {index for index, described in enumerate(inputs) if described.static}
         trains = self._uses_aot and any(described.requires_grad for described in inputs)
-        saved = SavedGraph(gm) if trains and torch.is_grad_enabled() else None
+        saved = SavedGraph(gm) if trains and _may_record_history(gm) else None
         aot.mark_inputs(gm, fakes, static)
         with aot.aot_settings(_cache_tag(inputs), _cacheable_functions()):
             compiled = self._compile(gm, examples, fakes, scope, **kwargs)
         if saved is not None:
-            compiled = with_double_backward(compiled, saved, examples)
+            compiled = with_double_backward(compiled, saved, inputs)
         if any(getattr(fake, "is_cuda", False) for fake in fakes) and self._replays(**kwargs):
             compiled = with_owned_results(compiled)
         return compiled
@@ -122,7 +153,8 @@ class TorchCompiler:
     def _compile(
         self, gm: GraphModule, examples: Any, fakes: Any, scope: FakeScope, /, **kwargs: Any
     ) -> Compiled:
-        return self.compiler(gm, examples, **kwargs)
+        compiled: Compiled = self.compiler(gm, examples, **kwargs)
+        return compiled
 
     def _replays(self, **kwargs: Any) -> bool:
         """Whether results may lie in a CUDA graph's memory."""
@@ -173,15 +205,24 @@ class Inductor(TorchCompiler):
         return inductor_settings(mode, options)
 
 
-def _must_run_uncompiled(inputs: Sequence[GraphInput]) -> bool:
+def _must_run_uncompiled(gm: GraphModule, inputs: Sequence[GraphInput]) -> bool:
     if saved_tensor_hooks_are_active() or forward_ad_is_active():
         return True
     # How a write reaches an alias's gradient depends on how each view was made, which neither
     # the inputs' descriptions nor the guards say.
-    return torch.is_grad_enabled() and any(
+    if _may_record_history(gm) and any(
         len(group) > 1 and any(inputs[index].requires_grad for index in group)
         for group in written_groups(inputs)
+    ):
+        return True
+    return any(
+        len({inputs[index].example.dtype for index in group}) > 1
+        for group in overlapping_groups(inputs)
     )
+
+
+def _may_record_history(gm: GraphModule) -> bool:
+    return torch.is_grad_enabled() or sets_grad_mode(gm.graph, True)
 
 
 def _cache_tag(inputs: Sequence[GraphInput]) -> str:

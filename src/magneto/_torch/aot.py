@@ -10,13 +10,14 @@ import torch
 from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.source import LocalSource
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import graph_compile
 from torch._inductor import config as inductor_config
 
 _AOT_SETTINGS = {
     # A lazy backward adds guards after we have read them, and delays the cache entry.
     "force_non_lazy_backward_lowering": True,
-    # An early backward cannot know whether `retain_graph` will need the saved tensors again.
-    "donated_buffer": False,
+    # See `_nothing_donated`.
+    "donated_buffer": True,
     # `backward()` is called outside the autocast region, as PyTorch recommends.
     "backward_pass_autocast": "off",
 }
@@ -59,11 +60,27 @@ def aot_settings(cache_tag: str, cacheable: Mapping[str, str]) -> Iterator[None]
     tag = f"{torch.compiler.config.cache_key_tag}|magneto|{cache_tag}"
     with (
         functorch_config.patch(_AOT_SETTINGS),
+        _nothing_donated(),
         # AOTAutograd reads `fallback_random` too, to decide whether an unused draw is dead code.
         inductor_config.patch(fallback_random=True, unsafe_marked_cacheable_functions=functions),
         torch.compiler.config.patch(cache_key_tag=tag),  # type: ignore[attr-defined]
     ):
         yield
+
+
+@contextmanager
+def _nothing_donated() -> Iterator[None]:
+    """An early backward cannot know whether `retain_graph` will need the saved tensors again.
+
+    Switching `donated_buffer` off is not enough: the backward reads that setting anew when it
+    runs, and then refuses `retain_graph` unless the list of donations was made and is empty.
+    """
+    original = graph_compile.collect_bw_donated_buffer_idxs
+    graph_compile.collect_bw_donated_buffer_idxs = lambda *args, **kwargs: []
+    try:
+        yield
+    finally:
+        graph_compile.collect_bw_donated_buffer_idxs = original
 
 
 def compile_aot_eager(gm: torch.fx.GraphModule, fakes: Sequence[Any]) -> Callable[..., Any]:

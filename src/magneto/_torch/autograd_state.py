@@ -17,6 +17,11 @@ def forward_ad_is_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def sets_grad_mode(graph: torch.fx.Graph, enabled: bool) -> bool:
+    nodes = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    return any(node.args[0] == enabled for node in nodes)
+
+
 def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 

@@ -41,7 +41,7 @@ class FakeScope:
     def existing(cls, examples: Sequence[Any]) -> FakeScope | None:
         """The scope that a front end has already set up for these inputs, if there is one."""
         mode = detect_fake_mode(examples)
-        return mode and cls(TracingContext.try_get() or TracingContext(mode))
+        return None if mode is None else cls(TracingContext.try_get() or TracingContext(mode))
 
     def activate(self) -> AbstractContextManager[Any]:
         return tracing(self._context)

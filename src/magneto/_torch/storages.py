@@ -11,7 +11,7 @@ import torch
 def storage_id(value: Any) -> int | None:
     """Equal for tensors on one storage, fake or real; None for whatever has no storage."""
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-        return value.untyped_storage()._cdata
+        return int(value.untyped_storage()._cdata)
     return None
 
 
