@@ -163,9 +163,9 @@ def _end_send(b: Builder, arg: int) -> None:
 
 @lowers("INTRINSIC_STOPITERATION_ERROR")
 def _stop_iteration_error(b: Builder, arg: int) -> None:
-    # The domain converts the exception as it leaves. A frame handed back here still needs CPython
-    # to do so, so the offset must stay on an instruction.
-    b.jump(b.end)
+    # The domain converts the exception as it leaves. Leaving from here, not at the RERAISE that
+    # follows, means that a frame is never handed back past the point where CPython converts it.
+    b.emit(ops.RERAISE)
 
 
 # Exceptions and `with`

@@ -17,6 +17,7 @@ from magneto._interp.standins import (
     add_frame,
     call_from,
     drop_entries,
+    outermost_filename,
     place_of,
     set_context,
 )
@@ -56,7 +57,6 @@ def finish_top_frame(frames: list[Frame[Any]], result: Any = NULL, thrown: Any =
     places, handled = _places(frames), _handled(frames)
     state = state_of(frame.generator)
     visible = place_of(frame.routine, frame.pc) is not None
-    filename = frame.routine.code.co_filename
     try:
         if frame.thrown is not NULL:  # a generator that is about to be entered by `throw`
             native = native_generator(frame)
@@ -93,8 +93,7 @@ def finish_top_frame(frames: list[Frame[Any]], result: Any = NULL, thrown: Any =
         if state is not None:
             state.position, state.slots = FINISHED, ()
         drop_entries(error, 1)
-        entry = error.__traceback__
-        if not visible and entry and entry.tb_frame.f_code.co_filename == filename:
+        if not visible and outermost_filename(error) == frame.routine.code.co_filename:
             drop_entries(error, 1)
         raise
     finally:

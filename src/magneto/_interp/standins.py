@@ -79,7 +79,7 @@ def call_from(
             return fn(*args, **kwargs)
     except BaseException as error:
         drop_entries(error, 1 + len(places))
-        while (entry := error.__traceback__) and _is_primitive(entry):
+        while outermost_filename(error).startswith(_BYTECODE_DIRECTORY):
             drop_entries(error, 1)
         raise
     finally:
@@ -87,8 +87,10 @@ def call_from(
         del fn, args, kwargs, handled
 
 
-def _is_primitive(entry: TracebackType) -> bool:
-    return entry.tb_frame.f_code.co_filename.startswith(_BYTECODE_DIRECTORY)
+def outermost_filename(exception: BaseException) -> str:
+    """A function of its own, as a caller that held the traceback would form a cycle with it."""
+    entry = exception.__traceback__
+    return "" if entry is None else entry.tb_frame.f_code.co_filename
 
 
 def drop_entries(exception: BaseException, count: int) -> None:
