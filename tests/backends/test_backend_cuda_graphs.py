@@ -70,7 +70,8 @@ def test_results_survive_later_calls_of_several_graphs(recordings):
 
     xs, w = torch.randn(8, 4, 4, device="cuda"), torch.nn.Parameter(torch.randn(4, 4).cuda())
     with torch.no_grad():
-        got = observe(replayed(first, xs[0], w), replayed(second, xs[0], w))
+        compiled = replayed(first, xs[0], w), replayed(second, xs[0], w)
+        got = observe(*compiled)
         assert_same(got, observe(first, second))
     assert recordings() == 2
 
@@ -89,7 +90,8 @@ def test_training_with_accumulated_and_kept_gradients(recordings):
         return [*seen, w.grad]
 
     xs, w = torch.randn(12, 4, 4, device="cuda"), torch.nn.Parameter(torch.randn(4, 4).cuda())
-    assert_same(observe(replayed(loss, xs[0], w)), observe(loss), rtol=1e-3, atol=1e-3)
+    compiled = replayed(loss, xs[0], w)
+    assert_same(observe(compiled), observe(loss), rtol=1e-3, atol=1e-3)
     assert 0 < recordings() <= 6
 
 

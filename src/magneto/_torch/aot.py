@@ -13,6 +13,9 @@ from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import graph_compile
 from torch._inductor import config as inductor_config
 
+# Raise it when a change in this package alters the code that the compilers generate.
+_CACHE_REVISION = 1
+
 _AOT_SETTINGS = {
     # A lazy backward adds guards after we have read them, and delays the cache entry.
     "force_non_lazy_backward_lowering": True,
@@ -57,7 +60,7 @@ def aot_settings(cache_tag: str, cacheable: Mapping[str, str]) -> Iterator[None]
         **_CACHEABLE_TORCH_FUNCTIONS,
         **cacheable,
     }
-    tag = f"{torch.compiler.config.cache_key_tag}|magneto|{cache_tag}"
+    tag = f"{torch.compiler.config.cache_key_tag}|magneto{_CACHE_REVISION}|{cache_tag}"
     with (
         functorch_config.patch(_AOT_SETTINGS),
         _nothing_donated(),

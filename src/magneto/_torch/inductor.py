@@ -80,8 +80,31 @@ def compile_inductor(
     # switch the cache off.
     patches = {**settings, "freezing": False}
     with errors_leave_parallel_regions():
-        compiled: Any = compile_fx(gm, list(fakes), config_patches=patches)
+        compiled: Any = compile_fx(gm, list(fakes), _compile_in_draw_order, patches)
     return without_dynamo_wrapper(compiled)
+
+
+def _compile_in_draw_order(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Older releases reorder random operations, which swaps the numbers that they draw."""
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.fx_passes import post_grad
+
+    keeps_order = hasattr(post_grad, "_chain_random_ops_for_ordering")
+    if keeps_order or not config.fallback_random or sum(map(_draws, gm.graph.nodes)) < 2:
+        return compile_fx_inner(gm, *args, **kwargs)
+    with config.patch(reorder_for_locality=False, reorder_for_peak_memory=False):
+        return compile_fx_inner(gm, *args, **kwargs)
+
+
+def _draws(node: torch.fx.Node) -> bool:
+    operation: Any = node.target
+    if torch.Tag.nondeterministic_seeded not in getattr(operation, "tags", ()):
+        return False
+    # Attention carries the tag even when it drops nothing.
+    names = [argument.name for argument in operation._schema.arguments]
+    arguments = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+    return "dropout_p" not in names or bool(arguments.get("dropout_p"))
 
 
 def _keep_profiler_attached() -> None:
