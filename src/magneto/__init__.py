@@ -31,13 +31,15 @@ __all__ = [
 
 if TYPE_CHECKING:
     from magneto._backends import list_backends, lookup_backend, register_backend
-    from magneto._runtime import Stats
+    from magneto._stats import Stats
 else:
     # These names need torch, which `import magneto` alone does not load.
 
     def __getattr__(name: str) -> object:
         if name == "Stats":
-            return _loading.runtime().Stats
+            from magneto._stats import Stats
+
+            return Stats
         if name in ("list_backends", "lookup_backend", "register_backend"):
             from magneto import _backends
 

@@ -11,7 +11,7 @@ from magneto._api.request import Compilation
 from magneto._errors import forget_warnings
 
 if TYPE_CHECKING:
-    from magneto._runtime import Stats
+    from magneto._stats import Stats
 
 
 def reset(fn: Callable[..., Any] | None = None) -> None:

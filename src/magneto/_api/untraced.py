@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
+
+from magneto._stats import Stats
 
 
 @dataclass(frozen=True)
@@ -12,20 +14,6 @@ class Settings:
     backend: object
     fullgraph: bool
     dynamic: bool | None
-
-
-@dataclass(frozen=True)
-class Stats:
-    calls: int = 0
-    recordings: int = 0
-    replays: int = 0
-    native_calls: int = 0
-    graphs: int = 0
-    graph_runs: int = 0
-    graph_breaks: int = 0
-
-    def __add__(self, other: Stats) -> Stats:
-        return Stats(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
 class Dispatcher:

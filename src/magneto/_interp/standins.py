@@ -38,10 +38,14 @@ _PACKAGE_DIRECTORY: Final = os.path.dirname(_BYTECODE_DIRECTORY[:-1]) + os.sep
 _NO_KEYWORDS: Final[dict[str, Any]] = {}
 
 
+def is_hidden(code: CodeType) -> bool:
+    """Users do not see the frames of Magneto's own code."""
+    return code.co_filename.startswith(_PACKAGE_DIRECTORY)
+
+
 def place_of(routine: Routine, pc: int) -> Place | None:
-    """None for Magneto's own code, whose frames users do not see."""
     code = routine.code
-    if code.co_filename.startswith(_PACKAGE_DIRECTORY):
+    if is_hidden(code):
         return None
     return Place(code.co_filename, code.co_name, code.co_qualname, routine.instructions[pc].line)
 
@@ -100,6 +104,11 @@ def drop_entries(exception: BaseException, count: int) -> None:
         traceback = traceback.tb_next
         count -= 1
     BaseException.with_traceback(exception, traceback)
+
+
+def drop_hidden_entries(exception: BaseException) -> None:
+    while exception.__traceback__ and is_hidden(exception.__traceback__.tb_frame.f_code):
+        drop_entries(exception, 1)
 
 
 def add_frame(traceback: TracebackType | None, place: Place) -> TracebackType:

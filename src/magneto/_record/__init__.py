@@ -1,0 +1,1 @@
+"""Runs a call on real values, and writes down what it reads and writes."""

@@ -1,0 +1,71 @@
+"""Exceptions as tracked values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from magneto._interp import standins
+from magneto._interp.frames import Frame
+from magneto._record import fields, sequences
+from magneto._record.values import NONE, Constant, Made, Value
+
+if TYPE_CHECKING:
+    from magneto._record.recorder import Recorder
+
+
+def wrap(error: BaseException, known: Sequence[Value]) -> Made:
+    """A builtin error, which holds constants and `known` values."""
+
+    def value_of(real: object) -> Value:
+        return next((value for value in known if value.real is real), None) or Constant(real)
+
+    error.__traceback__ = error.__context__ = None
+    error.__suppress_context__ = False
+    args = list(map(value_of, error.args))
+    made = fields.given(Made(error, type(error), *args), args=sequences.new_tuple(args))
+    assert made.fields is not None
+    made.written = {}
+    for owner, name in ((AttributeError, "obj"), (AttributeError, "name"), (NameError, "name")):
+        if isinstance(error, owner):
+            made.fields[name], made.written[name] = value_of(getattr(error, name)), owner
+    return made
+
+
+def stop_iteration(r: Recorder, result: Value) -> Value:
+    args = () if r.is_object(result, None) else (result,)
+    made = Made(StopIteration(*[arg.real for arg in args]), StopIteration, *args)
+    return fields.given(made, args=sequences.new_tuple(args), value=result)
+
+
+def leaving_generator(r: Recorder, exception: Value) -> Value:
+    if not issubclass(r.type_of(exception), StopIteration):
+        return exception
+    error = wrap(RuntimeError("generator raised StopIteration"), ())
+    for name in ("__cause__", "__context__"):
+        fields.write(r, error, BaseException, name, exception)
+    return error
+
+
+def set_context(r: Recorder, exception: Value, context: Value) -> None:
+    if r.is_same(exception, context):
+        return
+    link, seen = context, set()
+    while id(link.real) not in seen:
+        seen.add(id(link.real))
+        following = fields.read(r, link, BaseException, "__context__")
+        if following is None or r.is_object(following, None):
+            break
+        if r.is_same(following, exception):  # chaining would make a cycle
+            fields.write(r, link, BaseException, "__context__", NONE)
+            break
+        link = following
+    fields.write(r, exception, BaseException, "__context__", context)
+
+
+def add_traceback(r: Recorder, exception: Value, frame: Frame[Value]) -> None:
+    if place := standins.place_of(frame.routine, frame.pc):
+        inner = fields.read(r, exception, BaseException, "__traceback__") or NONE
+        real = standins.add_frame(inner.real, place)
+        entry = Made(real, standins.add_frame, inner, Constant(place))
+        fields.write(r, exception, BaseException, "__traceback__", entry)

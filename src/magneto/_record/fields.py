@@ -1,0 +1,111 @@
+"""Slots and C fields of objects: a cell's contents, a function's defaults, an error's cause."""
+
+from __future__ import annotations
+
+import types
+from typing import TYPE_CHECKING, Any
+
+from magneto._record import sequences, stops
+from magneto._record.facts import is_immutable_class
+from magneto._record.stops import Stop, name_of
+from magneto._record.values import (
+    LITERAL_TYPES,
+    SINGLETON_TYPES,
+    Constant,
+    Input,
+    Made,
+    Value,
+)
+from magneto._trace import checks, effects, steps
+from magneto._trace.checks import ABSENT, inherited, namespace_of
+
+if TYPE_CHECKING:
+    from magneto._record.recorder import Recorder
+
+
+def read(r: Recorder, obj: Value, owner: type, name: str) -> Value | None:
+    """The field that `owner` defines, or None if it is unset."""
+    obj = r.own(obj)
+    if obj.fields is not None and name in obj.fields:
+        return obj.fields[name]  # type: ignore[no-any-return]
+    real = effects.read_field(owner, name, obj.real)
+    found: Value | None
+    if type(obj) is Input or (isinstance(obj.real, type) and not is_immutable_class(obj.real)):
+        found = _read_outside(r, obj, owner, name, real)
+    elif real is ABSENT:
+        return None
+    elif type(obj) is Constant or type(real) in LITERAL_TYPES or type(real) in SINGLETON_TYPES:
+        # What a new object holds other than constants was given to it, and so is in `fields`.
+        return Constant(real)
+    else:
+        raise Stop(stops.UNSUPPORTED, f"reading {owner.__name__}.{name}")
+    if type(obj) is Input:
+        _remember(r, obj, owner, name, found)
+    return found
+
+
+def _read_outside(r: Recorder, obj: Value, owner: type, name: str, real: Any) -> Value | None:
+    kind, operand = type(obj.real), r.entry_operand(obj)
+    direct = is_immutable_class(kind) and inherited(kind, name) is namespace_of(owner)[name]
+    if direct and real is not ABSENT and not isinstance(obj.real, type):
+        if name == "__globals__":
+            return r.read(real, steps.GLOBALS, operand, required=False)
+        return r.read(real, steps.ATTRIBUTE, operand, steps.Name(name))
+    found = r.read(real, steps.CALL, effects.read_field, r.constant_operand(owner), name, operand)
+    r.guard(steps.IS if real is ABSENT else steps.IS_NOT, found.step, ABSENT)
+    return None if real is ABSENT else found
+
+
+def write(r: Recorder, obj: Value, owner: type, name: str, value: Value | None) -> None:
+    """Sets the field or, given None, unsets it."""
+    obj = r.own(obj)
+    if not isinstance(obj, (Input, Made)):
+        raise Stop(stops.UNSUPPORTED, f"setting {owner.__name__}.{name}")
+    given = value or Constant(ABSENT)
+    try:
+        effects.write_field(owner, name, obj.real, given.real)
+    except (AttributeError, TypeError, ValueError):
+        raise Stop(stops.RAISES, f"setting {owner.__name__}.{name}") from None
+    _remember(r, obj, owner, name, value)
+    if isinstance(obj, Made):
+        obj.written = {**(obj.written or {}), name: owner}
+    else:
+        r.written_fields.add((owner, name))
+        r.effect(effects.write_field, Constant(owner), Constant(name), obj, given)
+
+
+def _remember(r: Recorder, obj: Value, owner: type, name: str, value: Value | None) -> None:
+    if obj.fields is None:
+        obj.fields = {}
+    if type(obj) is Input and name not in obj.fields:
+        r.field_users.setdefault((owner, name), []).append(obj)
+    obj.fields[name] = value
+
+
+def given(obj: Made, **fields: Value | None) -> Made:
+    """Notes the fields that a new object got from its maker."""
+    obj.fields = fields
+    return obj
+
+
+def new_cell(contents: Value | None) -> Value:
+    if contents is None:
+        return given(Made(types.CellType(), types.CellType), cell_contents=None)
+    cell = given(Made(types.CellType(contents.real), types.CellType), cell_contents=contents)
+    cell.written = {"cell_contents": types.CellType}
+    return cell
+
+
+def made_from(r: Recorder, obj: Value) -> list[Value]:
+    """The arguments that a stateless C object was made from."""
+    if isinstance(obj, Made):
+        return list(obj.args)
+    obj = r.own(obj)
+    if obj.fields is None:
+        real = checks.constructor_arguments(obj.real)
+        found = r.read(real, steps.CALL, checks.constructor_arguments, obj.step)
+        arguments, *state = sequences.values(r, found)
+        if state or obj.real.__reduce__()[0] is not type(obj.real):
+            raise Stop(stops.UNKNOWN_CALL, name_of(obj.real))
+        obj.fields = {"arguments": sequences.values(r, arguments)}
+    return list(obj.fields["arguments"])

@@ -1,0 +1,20 @@
+"""The entries of the registry, one module for each family of callables."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+_FAMILIES = """handlers.primitives handlers.objects handlers.callables handlers.operators
+handlers.conversions handlers.lists handlers.dicts handlers.sets handlers.iteration
+handlers.exceptions handlers.deferred handlers.state polyfills.builtins polyfills.containers
+polyfills.iterators tensors.handlers""".split()
+_LIBRARIES: dict[str, str] = {}  # loaded only if the program has imported the library
+
+
+def load() -> None:
+    wanted = [*_FAMILIES, *(family for name, family in _LIBRARIES.items() if name in sys.modules)]
+    for family in wanted:
+        name = f"magneto._record.{family}"
+        if name not in sys.modules or getattr(sys.modules[name].__spec__, "_initializing", False):
+            importlib.import_module(name)

@@ -1,0 +1,300 @@
+"""Calls of C functions and methods with no entry of their own, and of wrappers of callables."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import operator
+import re
+import types
+from typing import Any
+
+import torch
+
+from magneto._record import attributes, fields, pure, sequences, settling, stops, tables
+from magneto._record.facts import C_METHOD_TYPES, NotAtEntry, unbound_method
+from magneto._record.handlers import exceptions, objects
+from magneto._record.polyfills import protocols
+from magneto._record.recorder import Recorder
+from magneto._record.registry import calls_instances_of, handles, methods
+from magneto._record.stops import Stop, name_of
+from magneto._record.tensors import operations
+from magneto._record.values import (
+    LITERAL_TYPES,
+    NONE,
+    NOT_IMPLEMENTED,
+    SINGLETON_TYPES,
+    Bound,
+    Constant,
+    Made,
+    Result,
+    Value,
+    reals,
+)
+from magneto._torch import tensors
+from magneto._trace import checks, steps
+
+Arguments = list[Value]
+Keywords = dict[str, Value]
+
+_BINARY = "add sub mul truediv floordiv mod pow lshift rshift and or xor divmod matmul".split()
+_BINARY_METHODS = frozenset(
+    {f"__{side}{name}__" for name in _BINARY for side in ("", "r")}
+    | {f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+)
+
+
+@calls_instances_of(*C_METHOD_TYPES)
+def _c_method(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
+    """The receiver has been checked."""
+    method = callee.real
+    owner, name = method.__objclass__, method.__name__
+    if name == "__getattribute__" and len(args) == 2:
+        return attributes.get_natively(r, method, args[0], objects.attribute_name(r, args[1]))
+    if (name, len(args)) in (("__setattr__", 3), ("__delattr__", 2)):
+        target, value = objects.attribute_name(r, args[1]), args[2] if len(args) == 3 else None
+        return attributes.assign_natively(r, method, args[0], target, value)
+    if owner is tensors.TensorBase:
+        return operations.call_method(r, method, name, args, kwargs)
+    if name == "__class_getitem__" and len(args) == 2:
+        return objects.generic_alias(r, *args)
+    if name == "__init__" and issubclass(owner, BaseException):
+        return exceptions.initialise(r, method, args, kwargs)
+    if owner in LITERAL_TYPES or owner in SINGLETON_TYPES or owner is slice:
+        if name in _BINARY_METHODS and len(args) == 2 and not pure.is_plain(args[1].real):
+            if not issubclass(r.type_of(args[1]), (int, float, complex, str, bytes, tuple, dict)):
+                if owner not in (str, bytes) or name not in ("__mod__", "__add__", "__mul__"):
+                    return NOT_IMPLEMENTED
+        if owner is re.Pattern and name in ("match", "search", "fullmatch"):
+            return _match(r, method, args, kwargs)
+        return r.compute(method, *args, **kwargs)
+    if owner is re.Match and type(args[0]) is _Match:
+        plain = [pure.literal(r, arg) for arg in args[1:]]
+        return r.compute(functools.partial(method, args[0].real, *plain), **kwargs)
+    raise Stop(stops.UNKNOWN_CALL, name_of(method))
+
+
+class _Match(Made):
+    """The result of matching a constant string."""
+
+
+def _match(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Value:
+    if kwargs:
+        raise Stop(stops.UNKNOWN_CALL, name_of(function))
+    try:
+        real = function(*[pure.literal(r, arg) for arg in args])
+    except (TypeError, re.error):
+        raise Stop(stops.RAISES, name_of(function)) from None
+    return NONE if real is None else _Match(real, function, *args)
+
+
+for _function in (re.match, re.search, re.fullmatch):
+    handles(_function)(lambda r, *args, _f=_function: _match(r, _f, list(args), {}))
+
+
+@calls_instances_of(types.BuiltinFunctionType, types.MethodWrapperType)
+def _c_function(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
+    if type(callee) is Bound:
+        return r.call(callee.args[0], [callee.args[1], *args], kwargs)
+    function = callee.real
+    if (method := unbound_method(function)) is not None:
+        receiver: Value = Constant(function.__self__)
+        if not callee.fixed:
+            r.pin(r.read(method, steps.CALL, unbound_method, callee.step))
+            receiver = r.read(function.__self__, steps.ATTRIBUTE, callee.step, steps.Name("__self__"))
+        return r.call(Constant(method), [receiver, *args], kwargs)
+    owner = function.__self__
+    if function.__name__ == "__new__" and isinstance(owner, type) and args:
+        if issubclass(owner, BaseException):
+            return exceptions.allocate(r, owner, args, kwargs)
+        if owner is tuple and len(args) <= 2 and not kwargs:
+            return r.run(protocols.new_tuple, *args)
+        if objects.can_allocate(function):
+            return objects.allocate(r, owner, args[0], [*args[1:], *kwargs.values()])
+    elif owner is math:
+        return r.compute(function, *args, **kwargs)
+    elif tensors.is_builtin_function(function):
+        return operations.call_function(r, function, args, kwargs)
+    raise Stop(stops.UNKNOWN_CALL, name_of(function))
+
+
+@handles(protocols.tuple_of_class)
+def _tuple_of_class(r: Recorder, cls: Value, items: Value, /) -> Value:
+    if r.pin(cls) is tuple:
+        return items
+    if r.lookup(cls.real, "__del__") is not None or issubclass(cls.real, (enum.Enum, torch.Size)):
+        raise Stop(stops.UNSUPPORTED, f"making a {cls.real.__name__}")
+    sequences.values(r, items)
+    return sequences.new_record(tuple.__new__(cls.real, items.real), tuple.__new__, cls, items)
+
+
+@calls_instances_of(types.MethodType)
+def _method(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
+    function, receiver = attributes.method_parts(r, callee)
+    return r.call(function, [receiver, *args], kwargs)
+
+
+@handles(types.MethodType)
+def _new_method(r: Recorder, function: Value, receiver: Value, /) -> Value:
+    if r.type_of(function) is not types.FunctionType or r.is_object(receiver, None):
+        raise Stop(stops.UNSUPPORTED, "this form of MethodType")
+    return attributes.bound(function, receiver)
+
+
+@handles(*methods("__eq__", types.MethodType))
+def _methods_equal(r: Recorder, left: Value, right: Value, /) -> Value:
+    if r.type_of(right) is not types.MethodType:
+        return NOT_IMPLEMENTED
+    pairs = zip(attributes.method_parts(r, left), attributes.method_parts(r, right), strict=True)
+    return Constant(all(r.is_same(*pair) for pair in pairs))
+
+
+@handles(*methods("__eq__", types.BuiltinFunctionType))
+def _builtins_equal(r: Recorder, left: Value, right: Value, /) -> Value:
+    if r.type_of(right) is not types.BuiltinFunctionType:
+        return NOT_IMPLEMENTED
+    return Constant(r.pin(left) == r.pin(right))
+
+
+@calls_instances_of(staticmethod)
+def _static(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
+    return r.call(fields.read(r, callee, staticmethod, "__func__") or NONE, args, kwargs)
+
+
+@handles(operator.call, *methods("__call__", types.FunctionType, types.MethodType))
+def _call(r: Recorder, callee: Value, /, *args: Value, **kwargs: Value) -> Result:
+    return r.call(callee, list(args), kwargs)
+
+
+_DESCRIPTOR_TYPES = (types.FunctionType, staticmethod, classmethod, *C_METHOD_TYPES)
+
+
+@handles(*methods("__get__", *_DESCRIPTOR_TYPES, types.MemberDescriptorType))
+@handles(*methods("__get__", types.GetSetDescriptorType))
+def _get(r: Recorder, descriptor: Value, obj: Value, cls: Value = NONE, /) -> Result:
+    instance = None if r.is_object(obj, None) else obj
+    owner = r.type_of(obj) if r.is_object(cls, None) else r.pin(cls)
+    kind, expected = type(descriptor.real), getattr(descriptor.real, "__objclass__", object)
+    exact = kind.__module__ == "builtins" and not (kind is classmethod and instance is cls)
+    if not exact or not isinstance(owner, type) or (instance and not isinstance(obj.real, expected)):
+        raise Stop(stops.UNSUPPORTED, "this use of __get__")
+    return attributes.describe(r, descriptor, instance, owner)
+
+
+@handles(*methods("__set__", types.MemberDescriptorType, types.GetSetDescriptorType))
+def _set(r: Recorder, descriptor: Value, obj: Value, value: Value, /) -> Result:
+    if not issubclass(r.type_of(obj), descriptor.real.__objclass__):
+        raise Stop(stops.RAISES, "__set__")
+    return attributes.write_field(r, descriptor, obj, value)
+
+
+def _accessor(r: Recorder, descriptor: Value, name: str) -> Value:
+    found = fields.read(r, descriptor, property, name)
+    if found is None or r.is_object(found, None):
+        raise Stop(stops.RAISES, f"a property with no {name}")
+    return found
+
+
+@handles(property.__get__)
+def _property_get(r: Recorder, descriptor: Value, obj: Value, cls: Value = NONE, /) -> Result:
+    if r.is_object(obj, None):
+        return descriptor
+    return r.call(_accessor(r, descriptor, "fget"), [obj], {})
+
+
+@handles(property.__set__)
+def _property_set(r: Recorder, descriptor: Value, obj: Value, value: Value, /) -> Result:
+    setter = fields.read(r, descriptor, property, "fset") or NONE
+    if r.is_object(setter, None):
+        r.fail(property.__set__, descriptor, obj, value)
+    return r.run(protocols.call_for_effect, setter, sequences.new_tuple((obj, value)))
+
+
+@handles(property.__delete__)
+def _property_delete(r: Recorder, descriptor: Value, obj: Value, /) -> Result:
+    deleter = _accessor(r, descriptor, "fdel")
+    return r.run(protocols.call_for_effect, deleter, sequences.new_tuple((obj,)))
+
+
+def _new_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    made = functools.partial(print)
+    made.__setstate__((function, args, keywords, None))  # type: ignore[attr-defined]
+    return made
+
+
+@handles(functools.partial)
+def _partial(r: Recorder, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if r.lookup(r.type_of(function), "__call__") is None:
+        r.fail(functools.partial, function)
+    if any(type(arg.real).__name__ == "_PlaceholderType" for arg in args):
+        raise Stop(stops.UNSUPPORTED, "functools.Placeholder")
+    if type(function.real) is functools.partial:
+        own = attributes.instance_table(r, function, functools.partial, create=False)
+        if own is None or tables.is_empty(r, own):
+            function, earlier, named = _partial_parts(r, function)
+            args, kwargs = (*earlier, *args), {**named, **kwargs}
+    parts = function, sequences.new_tuple(args), tables.new_namespace(kwargs)
+    made = Made(_new_partial(*reals(parts)), _new_partial, *parts)
+    return fields.given(made, func=parts[0], args=parts[1], keywords=parts[2])
+
+
+def _partial_parts(r: Recorder, partial: Value) -> tuple[Value, Arguments, Keywords]:
+    function, args, keywords = (
+        fields.read(r, partial, functools.partial, name) or NONE
+        for name in ("func", "args", "keywords")
+    )
+    entries = tables.entries(r, tables.model(r, keywords))
+    return function, sequences.values(r, args), {key.real: value for key, value in entries}
+
+
+@handles(functools.partial.__call__)
+def _call_partial(r: Recorder, partial: Value, /, *args: Value, **kwargs: Value) -> Result:
+    function, earlier, named = _partial_parts(r, partial)
+    if any(type(arg.real).__name__ == "_PlaceholderType" for arg in earlier):
+        raise Stop(stops.UNSUPPORTED, "functools.Placeholder")
+    return r.call(function, [*earlier, *args], {**named, **kwargs})
+
+
+def _getter_maker(cls: Any) -> Any:
+    def make(r: Recorder, /, *args: Value) -> Value:
+        if not args or cls is not operator.itemgetter:
+            pure.literal(r, sequences.new_tuple(args[: 1 if cls is operator.methodcaller else None]))
+        try:
+            return Made(cls(*reals(args)), cls, *args)
+        except TypeError as error:
+            raise r.raises(error) from None
+
+    return make
+
+
+for _cls in (operator.itemgetter, operator.attrgetter, operator.methodcaller):
+    handles(_cls)(_getter_maker(_cls))
+
+
+@calls_instances_of(operator.itemgetter, operator.attrgetter, operator.methodcaller)
+def _getter(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
+    if kwargs or len(args) != 1:
+        raise Stop(stops.RAISES, name_of(callee.real))
+    polyfill = getattr(protocols, f"apply_{type(callee.real).__name__}")
+    return r.run(polyfill, args[0], sequences.new_tuple(fields.made_from(r, callee)))
+
+
+@calls_instances_of(attributes.CachedFunction)
+def _cached(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Value:
+    try:
+        for key in (*args, *kwargs.values()):
+            tables.admit(r, key)
+        operands = [r.entry_operand(value) for value in (callee, *args, *kwargs.values())]
+    except (NotAtEntry, tables.CustomKey):
+        raise Stop(stops.UNKNOWN_CALL, f"{name_of(callee.real.__wrapped__)}, with a new object,")
+    keywords = {name: value.real for name, value in kwargs.items()}
+    if callee.real.cache_parameters()["maxsize"] == 0:
+        raise Stop(stops.UNKNOWN_CALL, name_of(callee.real.__wrapped__))
+    try:
+        real = checks.cached_result(callee.real, *reals(args), **keywords)
+    except KeyError:
+        real = settling.run_now(r, callee.real, args, kwargs)
+    found = r.read(real, steps.CALL, checks.cached_result, *operands)
+    found.step.keywords = tuple(kwargs)
+    return found

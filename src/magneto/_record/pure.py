@@ -1,0 +1,211 @@
+"""Pure functions of plain data: folded to constants, or computed on replay if an operand varies."""
+
+from __future__ import annotations
+
+import enum
+import operator
+import types
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from magneto._bytecode import primitives
+from magneto._record import fields, sequences, stops, tables
+from magneto._record.facts import NotAtEntry
+from magneto._record.stops import Stop, name_of
+from magneto._record.values import (
+    LITERAL_TYPES,
+    NUMBER_TYPES,
+    SINGLETON_TYPES,
+    Constant,
+    Drawn,
+    Late,
+    Made,
+    Value,
+)
+from magneto._trace import steps
+
+if TYPE_CHECKING:
+    from magneto._record.recorder import Recorder
+
+SEQUENCE_TYPES = frozenset({tuple, list, torch.Size})
+_TABLE_TYPES = frozenset({dict, set, frozenset})
+_OPAQUE_CONSTANTS = frozenset({types.GenericAlias, types.UnionType})
+_SLICE_FIELDS = ("start", "stop", "step")
+
+# Whether these raise, and the type that they give, follow from their operands' types. Only such
+# a function can be applied to a value that comes too late to be guarded.
+_TOTAL = {
+    *(getattr(operator, name) for name in "add sub mul iadd isub imul neg pos abs not_".split()),
+    *(getattr(operator, name) for name in "lt le eq ne gt ge".split()),
+    *(abs, str, repr, ascii, format, primitives.build_string, str.format, str.__mod__, str.join),
+}
+_DIVISIONS = {getattr(operator, p + n) for p in ("", "i") for n in ("truediv", "floordiv", "mod")}
+
+
+def is_scalar(real: Any) -> bool:
+    kind = type(real)
+    if kind in LITERAL_TYPES or kind in SINGLETON_TYPES:
+        return True
+    return issubclass(kind, enum.Enum) and issubclass(kind, (int, float, str))
+
+
+def is_plain(real: Any, depth: int = 8) -> bool:
+    """Data on which builtins run no code of the user's."""
+    kind = type(real)
+    if is_scalar(real) or kind is type or kind in _OPAQUE_CONSTANTS:
+        return True
+    if kind is slice:
+        real = real.start, real.stop, real.step
+    elif kind is dict:
+        real = *real, *real.values()
+    elif kind not in SEQUENCE_TYPES and kind not in _TABLE_TYPES:
+        return False
+    return depth > 0 and all(is_plain(item, depth - 1) for item in real)
+
+
+def slice_parts(r: Recorder, value: Value) -> list[Value]:
+    return [fields.read(r, value, slice, name) for name in _SLICE_FIELDS]  # type: ignore[misc]
+
+
+def leaves(r: Recorder, value: Value) -> Iterator[Value]:
+    """The scalars in plain data, whose structure is guarded on the way."""
+    kind = type(value.real)
+    parts: Sequence[Value]
+    if type(value) is Constant:
+        return
+    if kind in SEQUENCE_TYPES:
+        parts = sequences.values(r, value)
+    elif kind in _TABLE_TYPES:
+        parts = [part for entry in tables.entries(r, tables.model(r, value)) for part in entry]
+    elif kind is slice:
+        parts = slice_parts(r, value)
+    else:
+        yield value
+        return
+    for part in parts:
+        yield from leaves(r, part)
+
+
+def literal(r: Recorder, value: Value) -> Any:
+    """Guards all of some plain data, and gives it."""
+    if not value.fixed or type(value.real) not in LITERAL_TYPES:
+        if not is_plain(value.real):
+            raise Stop(stops.UNSUPPORTED, f"this use of a {type(value.real).__name__}")
+        for leaf in leaves(r, value):
+            r.pin(leaf)
+    return value.real
+
+
+def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str, Value]) -> Value:
+    operands = [*args, *kwargs.values()]
+    unfixed: list[Value] = []
+    for operand in operands:
+        if type(operand) is not Constant:
+            if not is_plain(operand.real):
+                kind = type(operand.real).__name__
+                raise Stop(stops.UNSUPPORTED, f"{name_of(function)} of a {kind}")
+            unfixed += [leaf for leaf in leaves(r, operand) if not leaf.fixed]
+    varying = [leaf for leaf in unfixed if r.is_varying(leaf)]
+    unguardable = [leaf for leaf in varying if type(leaf) in (Late, Drawn)]
+    if unguardable and (kwargs or not _is_total(function, args)):
+        raise Stop(stops.TENSOR_VALUE, f"an operand of {name_of(function)}")
+    try:
+        real = function(*[arg.real for arg in args], **{k: v.real for k, v in kwargs.items()})
+    except Exception as error:
+        for leaf in unfixed:
+            r.pin(leaf)
+        raise r.raises(error, *operands) from None
+    for leaf in unfixed:
+        r.type_of(leaf) if leaf.varies else r.pin(leaf)
+    if unguardable:
+        return _unguardable(r, real, function, args, varying)
+    if varying and type(real) in (*NUMBER_TYPES, str):
+        if all(is_immutable(operand.real) for operand in operands):
+            found = r.read(real, steps.CALL, function, *map(r.entry_operand, operands))
+            found.step.keywords, found.varies = tuple(kwargs), True
+            found.formula = () if kwargs else (function, *args)
+            if _is_total(function, args):
+                found.typed = True
+            return found
+    for leaf in varying:
+        r.pin(leaf)
+    return fresh(r, real, function)
+
+
+def is_immutable(real: Any) -> bool:
+    if type(real) in (tuple, torch.Size):
+        return all(map(is_immutable, real))
+    return type(real) not in (list, dict, set, frozenset, slice)
+
+
+def _is_total(function: Any, args: Sequence[Value]) -> bool:
+    kinds = [type(arg.real) for arg in args]
+    numeric = NUMBER_TYPES.issuperset(kinds)
+    if function in _DIVISIONS:
+        return kinds[0] is str or (numeric and args[1].fixed and args[1].real != 0)
+    if function in (max, min):
+        return numeric and len(set(kinds)) == 1
+    if function is float:
+        return numeric
+    if function is int:
+        return kinds in ([int], [bool])
+    if function is round:
+        return numeric and len(args) == 2 and args[1].fixed
+    if function in (operator.mul, operator.imul):
+        return numeric
+    return function in _TOTAL and not (kinds[0] in SEQUENCE_TYPES and function in (operator.add,))
+
+
+def _unguardable(
+    r: Recorder, real: Any, function: Any, args: Sequence[Value], varying: list[Value]
+) -> Value:
+    if type(real) not in (*NUMBER_TYPES, str):
+        raise Stop(stops.TENSOR_VALUE, f"an operand of {name_of(function)}")
+    if not any(type(leaf) is Late for leaf in varying):
+        try:
+            operands = [arg.step or r.entry_operand(arg) for arg in args if is_scalar(arg.real)]
+        except NotAtEntry:
+            operands = []
+        if len(operands) == len(args):
+            r.draws.append(step := steps.Step(steps.CALL, (function, *operands)))
+            return Drawn(real, step)
+    return Late(real, function, *(frozen(r, arg) for arg in args))
+
+
+def frozen(r: Recorder, value: Value, leaf: Any = None) -> Value:
+    """A copy of nested builtin containers as they are now. `leaf` converts all else."""
+    kind = type(value.real)
+    if type(value) is Constant:
+        return value
+    if kind in (tuple, list):
+        parts = [frozen(r, part, leaf) for part in sequences.values(r, value)]
+        return sequences.new_tuple(parts) if kind is tuple else sequences.new_list(parts)
+    if kind is dict:
+        entries = tables.entries(r, tables.model(r, value))
+        return tables.new_dict(r, [(key, frozen(r, item, leaf)) for key, item in entries])
+    if kind is set:
+        return fresh(r, set(literal(r, value)), set)
+    return leaf(value) if leaf else value
+
+
+def fresh(r: Recorder, real: Any, function: Any) -> Value:
+    """A result that follows from the guards, and shares nothing mutable with its operands."""
+    kind = type(real)
+    if kind is list:
+        made = sequences.new_list(fresh(r, item, function) for item in real)
+        return made
+    if kind is dict:
+        pairs = [(Constant(key), fresh(r, item, function)) for key, item in real.items()]
+        return tables.new_dict(r, pairs)
+    if kind is set:
+        made = Made(real, set)
+        made.content = tables.Table(real, None)
+        made.content.values = dict.fromkeys(real, Constant(None))
+        return made
+    if kind is tuple and not is_immutable(real):
+        return sequences.new_tuple(fresh(r, item, function) for item in real)
+    if not is_plain(real):
+        raise Stop(stops.UNSUPPORTED, f"the result of {name_of(function)}")
+    return Constant(real)

@@ -1,0 +1,53 @@
+"""Where in the user's code, and in which module, the running frames are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from magneto._bytecode.instructions import NULL
+from magneto._interp.frames import Frame
+from magneto._interp.standins import place_of
+from magneto._trace.graph import Scope
+from magneto._trace.steps import Weak
+
+
+class Note:
+    """Kept on a frame until it ends or yields."""
+
+    def __init__(self) -> None:
+        self.loops: dict[int, int] = {}  # the count of operations when each first went round
+        self.placed = False
+        self.caller: Scope | None = None
+        self.module: Any = None
+
+
+def note_of(frame: Frame[Any]) -> Note:
+    if frame.note is None:
+        frame.note = Note()
+    return frame.note  # type: ignore[no-any-return]
+
+
+def current_scope(frames: list[Frame[Any]]) -> Scope | None:
+    first = len(frames) - 1
+    while first > 0 and not note_of(frames[first]).placed:
+        first -= 1
+    scope = note_of(frames[first]).caller
+    for frame in frames[first:]:
+        note = note_of(frame)
+        if not note.placed:
+            note.placed, note.caller, note.module = True, scope, _running_module(frame)
+        if place := place_of(frame.routine, frame.pc):
+            scope = Scope(scope, place.filename, place.name, place.line, note.module)
+    return scope
+
+
+def _running_module(frame: Frame[Any]) -> Any:
+    if frame.routine.code.co_argcount == 0 or (first := frame.locals[0]) is NULL:
+        return None
+    if first.fields and "cell_contents" in first.fields:
+        first = first.fields["cell_contents"] or first
+    if not issubclass(type(first.real), torch.nn.Module):
+        return None
+    return first.step, Weak(type(first.real))

@@ -1,0 +1,98 @@
+"""Every reason for which a segment ends early: its cause, and what the user can do."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from magneto._bytecode.instructions import NULL
+
+
+class Reason(NamedTuple):
+    kind: str
+    cause: str
+    remedy: str
+    inspects_stack: bool = True
+
+
+_MOVE_OUT = "Move it out of the compiled function."
+
+TENSOR_VALUE = Reason(
+    "tensor-value",
+    "Python needs a value that is known only once the graph has run ({})",
+    "Keep the decision in tensors, with torch.where or torch.cond.",
+    inspects_stack=False,
+)
+VALUE_DEPENDENT = Reason(
+    "value-dependent",
+    "the result of {} depends on tensor values in a way that the graph cannot hold",
+    "Use an operation with fixed sizes, such as torch.where with a mask.",
+)
+UNKNOWN_CALL = Reason("unknown-call", "what {} reads and writes is not known", _MOVE_OUT)
+UNSUPPORTED = Reason("unsupported", "{} cannot be recorded", _MOVE_OUT)
+AUTOGRAD = Reason(
+    "autograd", "{} works on the autograd graph itself", "Call it outside the compiled function."
+)
+TENSOR_METADATA = Reason(
+    "tensor-metadata",
+    "{} changes a tensor's sizes, storage or requires_grad in place",
+    "Use the out-of-place form.",
+)
+RAISES = Reason("raises", "{} raises here", "Test for the condition instead of catching the error.")
+REQUESTED = Reason("requested", "{} asks for a break", "Remove it.")
+CHANGING_VALUE = Reason(
+    "changing-value",
+    "{} keeps changing, and the code needs its exact value",
+    "Pass it as a tensor, or use it only in arithmetic.",
+)
+NATIVE_FRAME = Reason("native-frame", "only CPython can run the function from {}", _MOVE_OUT)
+LIMIT = Reason("limit", "{}", "Compile the parts that do the tensor work on their own.")
+
+
+class Thrown(NamedTuple):
+    """The result of an operation that raised."""
+
+    exception: Exception
+
+
+class Stop(Exception):
+    """The current operation has to run natively. Unless `result` is given, it has not yet run."""
+
+    def __init__(self, reason: Reason, detail: str, result: Any = NULL) -> None:
+        self.reason = reason
+        self.detail = detail
+        self.result = result
+
+
+class Leaving(Exception):
+    """The top frame has to run natively, from its current instruction to its end."""
+
+    def __init__(self, reason: Reason, detail: str) -> None:
+        self.reason = reason
+        self.detail = detail
+
+
+class Abandon(Exception):
+    """The recording is worthless. The current operation may have run, and given or raised this."""
+
+    def __init__(
+        self,
+        result: Any = NULL,
+        thrown: Any = NULL,
+        fault: Exception | None = None,
+        limit: str | None = None,
+        raised_at: Any = None,
+    ) -> None:
+        self.result = result
+        self.thrown = thrown
+        self.fault = fault
+        self.limit = limit
+        self.raised_at = raised_at  # the routine and pc of a tensor operation that raised
+
+
+def name_of(obj: Any) -> str:
+    """A name for a callable, found without running any of its code."""
+    kind = type(obj)
+    if kind.__module__ == "builtins" or isinstance(kind, type) and issubclass(kind, type):
+        name = getattr(obj, "__qualname__", kind.__qualname__)
+        return str(name).replace("_VariableFunctionsClass", "torch").replace("TensorBase", "Tensor")
+    return f"a {kind.__qualname__} object"

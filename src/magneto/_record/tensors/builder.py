@@ -1,0 +1,224 @@
+"""The graph of a segment, as it grows."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from magneto._backends import GraphInput
+from magneto._record import stops
+from magneto._record.scopes import current_scope
+from magneto._record.stops import Stop
+from magneto._record.tensors.inputs import TensorInput
+from magneto._record.values import Input, Late, Value
+from magneto._torch import ambient, tensors
+from magneto._torch.ambient import Ambient
+from magneto._trace import effects, steps
+from magneto._trace.graph import (
+    BY_INPUT_SIZES,
+    BY_VALUES,
+    FIXED,
+    FUNCTION,
+    INPUT,
+    METHOD,
+    Graph,
+    Node,
+    map_nodes,
+)
+from magneto._trace.segment import GraphTraits
+
+if TYPE_CHECKING:
+    from magneto._record.recorder import Recorder
+    from magneto._record.tensors.inference import SizeInference
+
+_ARITHMETIC: dict[Any, Any] = {max: torch.sym_max, min: torch.sym_min}
+for _name in ("add", "sub", "mul", "floordiv", "mod"):
+    _ARITHMETIC |= dict.fromkeys(
+        (getattr(operator, _name), getattr(operator, f"i{_name}")), getattr(operator, _name)
+    )
+_ARITHMETIC[operator.neg] = operator.neg
+_LATE_ARITHMETIC = _ARITHMETIC | {float: torch.sym_float, operator.itruediv: operator.truediv}
+for _name in ("truediv", "lt", "le", "eq", "ne", "gt", "ge"):
+    _LATE_ARITHMETIC[getattr(operator, _name)] = getattr(operator, _name)
+_CHEAP_TO_COPY = 1 << 16  # bytes
+
+
+class GraphBuilder:
+    def __init__(self, entry: Ambient) -> None:
+        self.nodes: list[Node] = []
+        self.sources: dict[Node, TensorInput | Value] = {}  # of the nodes that may become inputs
+        self.writes: dict[int, int] = {}  # for each storage, the first node to write to it
+        self.unknown_storages: set[int] = set()  # written with more than constants
+        self.last_fallible = -1  # the last node that may raise for some values
+        self.is_random = False
+        self._entry = self._state = entry[:3]
+        self._exits: list[tuple[Any, Node]] = []  # of the blocks that are open in the graph
+        self._inference: SizeInference | None = None
+
+    @property
+    def may_fail(self) -> bool:
+        return self.last_fallible >= 0
+
+    def add(self, r: Recorder, kind: str, target: Any, args: Any, kwargs: Any, variance: int) -> Node:
+        if r.modes.switched:
+            r.modes.switched = False
+            self._switch(r, ambient.current()[:3])
+        node = Node(kind, target, tuple(args), kwargs, current_scope(r.frames), variance)
+        self.nodes.append(node)
+        r.budget.count_node()
+        return node
+
+    def _switch(self, r: Recorder, state: tuple[Any, ...]) -> None:
+        scope = current_scope(r.frames) if r.frames else self.nodes[-1].scope
+
+        def call(target: Any, *args: Any) -> Node:
+            self.nodes.append(Node(FUNCTION, target, args, scope=scope))
+            return self.nodes[-1]
+
+        (grad, inference, autocast), current_grad = state, self._state[0]
+        if state[1:] != self._state[1:]:
+            # Leaving inference mode puts grad mode back by itself.
+            if current_grad != self._entry[0] and self._state[1] == self._entry[1]:
+                call(ambient.set_grad_enabled, self._entry[0])
+            while self._exits:
+                call(*self._exits.pop())
+            current_grad = self._entry[0]
+            if inference != self._entry[1]:
+                block = call(ambient.enter_inference_mode, inference)
+                self._exits.append((ambient.exit_inference_mode, block))
+                current_grad = not inference
+            for device in ambient.AUTOCAST_DEVICES:
+                dtype = dict(autocast).get(device)
+                if dtype != dict(self._entry[2]).get(device):
+                    block = call(ambient.enter_autocast, device, dtype, dtype is not None, None)
+                    self._exits.append((ambient.exit_autocast, block))
+        if grad != current_grad:
+            call(ambient.set_grad_enabled, grad)
+        self._state = state
+
+    def number(self, r: Recorder, value: Value) -> Any:
+        """A number that varies, as an operand."""
+        if not r.is_varying(value) or (type(value.real) is bool and type(value) is not Late):
+            return r.pin(value)
+        if value.node is None:
+            r.type_of(value)
+            value.node = self._late(r, value) if type(value) is Late else self._early(r, value)
+            value.node.result = value.real
+        return value.node
+
+    def _early(self, r: Recorder, value: Value) -> Node:
+        if type(value.real) is float:
+            r.draws.append(wrapped := steps.Step(steps.CALL, (effects.float_tensor, value.step)))
+            wrapped.label = value.step.label if value.step else None
+            source = Node(INPUT, wrapped)
+            self.sources[source] = value
+            return self.add(r, METHOD, "item", (source,), {}, FIXED)
+        function, *operands = value.formula if type(value) is Input and value.formula else (None,)
+        if function in _ARITHMETIC and all(type(operand.real) is int for operand in operands):
+            args = [self.number(r, operand) for operand in operands]
+            return self.add(r, FUNCTION, _ARITHMETIC[function], args, {}, BY_INPUT_SIZES)
+        source = Node(INPUT, value.step, variance=BY_INPUT_SIZES)
+        self.sources[source] = value
+        return source
+
+    def _late(self, r: Recorder, value: Late) -> Node:
+        if not r.hints.concrete:
+            if value.maker in (tensors.TensorBase.item, tensors.TensorBase.size):
+                args = value.args[0].node, *(arg.real for arg in value.args[1:])
+                self.last_fallible = len(self.nodes)
+                return self.add(r, METHOD, value.maker.__name__, args, {}, BY_VALUES)
+            if value.maker in _LATE_ARITHMETIC:
+                operands = [self.number(r, operand) for operand in value.args]
+                return self.add(r, FUNCTION, _LATE_ARITHMETIC[value.maker], operands, {}, BY_VALUES)
+        raise Stop(stops.TENSOR_VALUE, "a number taken from a tensor")
+
+    def infer_sizes(self, r: Recorder, node: Node) -> list[Value | None]:
+        if self._inference is None:
+            from magneto._record.tensors.inference import SizeInference
+
+            self._inference = SizeInference()
+        return self._inference.sizes(r, node)
+
+    def shares_with_input(self, operands: list[Value]) -> bool:
+        sources = (each for each in self.sources.values() if isinstance(each, TensorInput))
+        outside = {tensors.storage_id(source.example) for source in sources}
+        return any(tensors.storage_id(operand.real) in outside for operand in operands)
+
+    def specialise(self, r: Recorder) -> None:
+        """Guards every size, stride and int that the graph has used to what it is now."""
+        for source in self.sources.values():
+            if isinstance(source, Value):
+                if type(source.real) is int:
+                    r.pin(source)
+            elif source.node.variance != FIXED and source not in r.memo:
+                for size in source.sizes:
+                    r.pin(size)
+                strides = r.read(None, steps.CALL, tensors.TensorBase.stride, source.step)
+                r.guard(steps.EQUALS, strides.step, source.example.stride())
+                r.memo[source] = True
+
+    def finish(
+        self, r: Recorder, outputs: list[Node]
+    ) -> tuple[Graph | None, GraphTraits, list[GraphInput]]:
+        if not self.nodes:
+            return None, GraphTraits((), (), False, False), []
+        self._switch(r, self._entry)
+        used: dict[Node, None] = {}
+        for node in self.nodes:
+            map_nodes((node.args, node.kwargs), used.setdefault)
+        inputs = [node for node in used if node.kind == INPUT]
+        for node in list(inputs):
+            if isinstance(source := self.sources[node], TensorInput):
+                varying = [self.number(r, size) for size in source.sizes if not size.fixed]
+                inputs += [size for size in varying if size not in used]
+        inputs.sort(key=lambda node: node.variance == FIXED or type(node.result) is not int)
+        examples = [self._example(node, inputs) for node in inputs]
+        graph = Graph(inputs, self.nodes, outputs)
+        return graph, self._traits(r, inputs, examples), examples
+
+    def _example(self, node: Node, inputs: list[Node]) -> GraphInput:
+        source = self.sources[node]
+        if isinstance(source, Value):
+            is_float = type(source.real) is float
+            return GraphInput(effects.float_tensor(source.real) if is_float else source.real, is_float=is_float)
+        varying = [(dim, size.node) for dim, size in enumerate(source.sizes) if not size.fixed]
+        return GraphInput(
+            source.example,
+            requires_grad=source.requires_grad,
+            is_leaf=source.is_leaf,
+            is_parameter=source.is_parameter,
+            static=source.is_static,
+            written=tensors.storage_id(source.example) in self.writes,
+            dynamic_dims={dim: inputs.index(size) for dim, size in varying if size},
+        )
+
+    def _traits(self, r: Recorder, inputs: list[Node], examples: list[GraphInput]) -> GraphTraits:
+        written = tuple(index for index, example in enumerate(examples) if example.written)
+        if written:
+            self._guard_sharing(r, inputs, examples)
+        saved = tuple(
+            index
+            for index in written
+            if self.may_fail
+            and (
+                self.writes[tensors.storage_id(examples[index].example)] < self.last_fallible
+                # A compiler is free to move a later write ahead.
+                or examples[index].example.nbytes <= _CHEAP_TO_COPY
+            )
+        )
+        return GraphTraits(written, saved, self.may_fail, self.is_random)
+
+    def _guard_sharing(self, r: Recorder, inputs: list[Node], examples: list[GraphInput]) -> None:
+        pairs = [
+            (node.target, example)
+            for node, example in zip(inputs, examples, strict=True)
+            if isinstance(self.sources[node], TensorInput)
+        ]
+        written = tuple(index for index, (_, example) in enumerate(pairs) if example.written)
+        pattern = tensors.sharing_pattern(written, *(example.example for _, example in pairs))
+        if len(pairs) > 1:
+            operands = (step for step, _ in pairs)
+            found = r.read(None, steps.CALL, tensors.sharing_pattern, written, *operands)
+            r.guard(steps.EQUALS, found.step, pattern)

@@ -1,0 +1,73 @@
+"""What has to be known about tensor operations by name, since running one does not show it."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_MIRRORS = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+
+# The method behind an operator when the tensor is on its left, and when only on its right.
+OPERATOR_METHODS: dict[Any, tuple[str, str]] = {}
+OUT_OF_PLACE: dict[Any, Any] = {}
+for _name in _ARITHMETIC:
+    _plain, _in_place = getattr(operator, f"__{_name}__"), getattr(operator, f"__i{_name}__")
+    OPERATOR_METHODS[_plain] = f"__{_name}__", f"__r{_name}__"
+    OPERATOR_METHODS[_in_place] = f"__i{_name}__", f"__r{_name}__"
+    OUT_OF_PLACE[_in_place] = _plain
+for _name, _mirror in _MIRRORS.items():
+    OPERATOR_METHODS[getattr(operator, _name)] = f"__{_name}__", f"__{_mirror}__"
+BINARY_METHODS = frozenset(name for pair in OPERATOR_METHODS.values() for name in pair)
+for _name in ("neg", "pos", "invert", "abs"):
+    OPERATOR_METHODS[getattr(operator, _name)] = f"__{_name}__", ""
+
+# As torch defines them: one that the program has replaced is traced like any other Python.
+ORIGINAL_METHODS = {
+    name: method
+    for pair in OPERATOR_METHODS.values()
+    for name in pair
+    if (method := getattr(torch.Tensor, name, None))
+    and getattr(method, "__globals__", {"__name__": "torch"})["__name__"].startswith("torch")
+}
+
+_ELEMENTWISE = _names(
+    """add sub rsub subtract mul multiply div rdiv divide true_divide truediv floordiv floor_divide
+    mod remainder fmod pow eq ne lt le gt ge clamp clamp_min clamp_max clip where masked_fill fill
+    lerp addcmul addcdiv full_like and or xor lshift rshift"""
+)
+
+
+def is_elementwise(name: str) -> bool:
+    """Whether its numbers have no bearing on the sizes of its result."""
+    name = name.strip("_").removeprefix("foreach_")
+    return name in _ELEMENTWISE or (name[0] in "ri" and name[1:] in _ELEMENTWISE)
+
+
+# A float can be a run-time input of these too. Elsewhere it might decide a size.
+TAKING_VALUES = _names("full new_full scalar_tensor __setitem__ _assert_scalar")
+# An int decides the rank, the number of results or the device.
+RANK_BY_NUMBER = _names("flatten squeeze squeeze_ unbind tensordot linalg_tensorinv to cuda gradient")
+NEVER_VARYING = _names("dim dims axis device")
+# A size decides the rank or the number of results.
+SHAPED_BY_SIZE = _names(
+    """squeeze squeeze_ squeeze_copy unbind unbind_copy split unsafe_split split_copy chunk
+    unsafe_chunk tensor_split hsplit vsplit dsplit"""
+)
+# They give their operand back, or not, as its strides have it.
+COPYING_IF_NEEDED = _names("contiguous to")
+MOVING_STORAGE = _names("set_ resize_ resize_as_")
+FROM_DATA = _names("tensor as_tensor asarray new_tensor")
+# With a tensor for their sizes, they read it before any operator is dispatched.
+READING_VALUES = _names(
+    "tensor_split _pack_padded_sequence _pad_packed_sequence tensor as_tensor asarray"
+)
+# Under a dispatch mode these pick other kernels than eager does. They only compute a result.
+UNPROBED = _names("linear matmul __matmul__ __rmatmul__ linalg_svdvals linalg_eigvalsh")

@@ -1,0 +1,201 @@
+"""Reading a tensor's metadata and values, and the few attributes that can be set."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+
+from magneto._record import fields, pure, stops
+from magneto._record.recorder import Recorder
+from magneto._record.registry import gets, handles, sets
+from magneto._record.stops import Stop
+from magneto._record.tensors import inputs, operations, overrides, scalars, sizes
+from magneto._record.tensors.operations import SPECIAL_FUNCTIONS, SPECIAL_METHODS, Arguments, Keywords
+from magneto._record.values import NONE, Constant, Input, Result, Value, reals
+from magneto._torch import tensors
+from magneto._trace import steps
+from magneto._trace.graph import FIXED, FUNCTION
+
+_ATTRIBUTES = vars(tensors.TensorBase)
+
+
+def special(names: str, also_functions: bool = False) -> Any:
+    """The handler takes (recorder, callable, args, kwargs), and may decline by giving None."""
+
+    def register(handler: Any) -> Any:
+        SPECIAL_METHODS.update(dict.fromkeys(names.split(), handler))
+        if also_functions:
+            SPECIAL_FUNCTIONS.update(dict.fromkeys(names.split(), handler))
+        return handler
+
+    return register
+
+
+def _answer(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Value:
+    for operand in (*args, *kwargs.values()):
+        is_tensor = isinstance(operand.real, torch.Tensor)
+        inputs.inspect(r, operand) if is_tensor else pure.literal(r, operand)
+    try:
+        return Constant(function(*reals(args), **{k: v.real for k, v in kwargs.items()}))
+    except (TypeError, IndexError) as error:
+        raise r.raises(error) from None
+
+
+special(
+    """dim ndimension is_floating_point is_complex is_signed element_size get_device is_conj is_neg
+    result_type has_names""",
+    also_functions=True,
+)(_answer)
+
+
+@special("stride is_contiguous")
+def _layout(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
+    tensor = inputs.inspect(r, args[0])
+    if type(tensor) is not Input or tensor.content.node.variance == FIXED:
+        if type(tensor) is not Input:
+            sizes.settle_layout(r, tensor)
+        return _answer(r, method, args, kwargs)
+    answer = _answer(r, method, args, kwargs)
+    found = r.read(answer.real, steps.CALL, method, *map(r.entry_operand, (*args, *kwargs.values())))
+    found.step.keywords = tuple(kwargs)
+    return found
+
+
+@special("size")
+def _size(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
+    every = sizes.of(r, args[0])
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", NONE)
+    _answer(r, method, args, kwargs)  # raises for a bad dimension
+    return sizes.as_size(every) if r.is_object(dim, None) else every[dim.real]
+
+
+@special("numel nelement", also_functions=True)
+def _count(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Value | None:
+    if len(args) != 1 or not isinstance(args[0].real, torch.Tensor):
+        return None
+    every = sizes.of(r, args[0])
+    count = every[0] if every else Constant(1)
+    for size in every[1:]:
+        count = r.compute(operator.mul, count, size)
+    return count
+
+
+@handles(torch.Tensor.__len__)
+def _length(r: Recorder, tensor: Value, /) -> Result:
+    if redirected := overrides.intercept(r, torch.Tensor.__len__, [tensor], {}):
+        return redirected
+    every = sizes.of(r, tensor)
+    return every[0] if every else r.fail(len, tensor)
+
+
+@special("item")
+def _item(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
+    return scalars.item(r, args[0])
+
+
+@special("tolist")
+def _to_list(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
+    return scalars.to_list(r, args[0])
+
+
+@special("__bool__ is_nonzero __int__ __index__ __float__")
+def _convert(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
+    tensor, name = inputs.inspect(r, args[0]), method.__name__
+    if operations.is_known(r, tensor) and tensor.real.numel() == 1 and not tensor.real.is_complex():
+        return _answer(r, method, args, kwargs)
+    dtype = tensor.real.dtype
+    if name == "__float__" or name in ("__int__", "__index__") and not dtype.is_floating_point:
+        number = scalars.item(r, tensor)
+        kind = float if name == "__float__" else int
+        return number if type(number.real) is kind else r.compute(kind, number)
+    raise Stop(stops.TENSOR_VALUE, "the truth of a tensor" if name != "__int__" else "int(tensor)")
+
+
+@special("type")
+def _type(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value | None:
+    return _answer(r, method, args, kwargs) if len(args) == 1 and not kwargs else None
+
+
+@special("requires_grad_")
+def _require_grad(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
+    wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", Constant(True))
+    _set_requires_grad(r, args[0], wanted)
+    return args[0]
+
+
+def _getter(names: str) -> Any:
+    def register(handler: Any) -> Any:
+        for name in names.split():
+            if name in _ATTRIBUTES:
+                gets(_ATTRIBUTES[name])(_overridable(name, handler))
+        return handler
+
+    return register
+
+
+def _overridable(name: str, handler: Any) -> Any:
+    getter = _ATTRIBUTES[name].__get__
+
+    def get(r: Recorder, tensor: Value) -> Result:
+        return overrides.intercept(r, getter, [tensor], {}) or handler(r, tensor, name)  # type: ignore[no-any-return]
+
+    return get
+
+
+@_getter(
+    """dtype device ndim requires_grad layout is_cuda is_cpu is_meta is_mps is_xpu is_xla is_mtia
+    is_sparse is_sparse_csr is_nested is_quantized is_mkldnn itemsize"""
+)
+def _constant(r: Recorder, tensor: Value, name: str) -> Value:
+    return Constant(_ATTRIBUTES[name].__get__(inputs.inspect(r, tensor).real))
+
+
+@_getter("shape")
+def _shape(r: Recorder, tensor: Value, name: str) -> Value:
+    return sizes.as_size(sizes.of(r, tensor))
+
+
+@_getter("T mT H mH real imag")
+def _view(r: Recorder, tensor: Value, name: str) -> Value:
+    return operations.record(r, FUNCTION, getattr, getattr, name, [tensor, Constant(name)], {})
+
+
+@_getter("data")
+def _data(r: Recorder, tensor: Value, name: str) -> Value:
+    return operations.record(r, FUNCTION, tensors.data_of, tensors.data_of, name, [tensor], {})
+
+
+@_getter("grad is_leaf grad_fn")
+def _autograd_field(r: Recorder, tensor: Value, name: str) -> Value:
+    tensor = inputs.inspect(r, tensor)
+    if type(tensor) is Input and (name == "grad" or tensor.node is tensor.content.node):
+        return fields.read(r, tensor, tensors.TensorBase, name) or NONE
+    if name == "is_leaf" or not tensor.real.requires_grad:
+        return Constant(_ATTRIBUTES[name].__get__(tensor.real))
+    raise Stop(stops.AUTOGRAD, f"reading .{name}")
+
+
+@sets(_ATTRIBUTES["grad"])
+def _set_grad(r: Recorder, tensor: Value, grad: Value) -> Value:
+    if type(tensor) is not Input or overrides.intercept(r, setattr, [tensor], {}):
+        raise Stop(stops.AUTOGRAD, "setting .grad")
+    if not r.is_object(grad, None):
+        if not isinstance(grad.real, torch.Tensor) or grad.real.shape != tensor.real.shape:
+            raise Stop(stops.RAISES, "setting .grad")
+        for pair in zip(sizes.of(r, tensor), sizes.of(r, grad), strict=True):
+            r.pin(r.compute(operator.eq, *pair))
+        if (grad.real.dtype, grad.real.device) != (tensor.real.dtype, tensor.real.device):
+            raise Stop(stops.AUTOGRAD, "setting .grad")
+    fields.write(r, tensor, tensors.TensorBase, "grad", grad)
+    return NONE
+
+
+@sets(_ATTRIBUTES["requires_grad"])
+def _set_requires_grad(r: Recorder, tensor: Value, wanted: Value) -> Value:
+    real = inputs.inspect(r, tensor).real
+    unchanged = pure.literal(r, wanted) is real.requires_grad
+    if not unchanged or not r.pin(_autograd_field(r, tensor, "is_leaf")):
+        raise Stop(stops.TENSOR_METADATA, "setting requires_grad")
+    return NONE

@@ -1,0 +1,161 @@
+"""The entries of the registry that read and switch torch's modes and settings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from magneto._record import pure, stops
+from magneto._record.polyfills import tensors as polyfills
+from magneto._record.recorder import Recorder
+from magneto._record.registry import handles
+from magneto._record.stops import Stop, name_of
+from magneto._record.values import NONE, SINGLETON_TYPES, Constant, Made, Result, Value, boolean
+from magneto._torch import ambient
+from magneto._torch.ambient import OverridesState
+
+SINGLETON_TYPES.add(OverridesState)
+
+
+def _really(function: Any, details: bool, switches: bool) -> None:
+    def handler(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
+        plain = [pure.literal(r, arg) for arg in args]
+        named = {name: pure.literal(r, value) for name, value in kwargs.items()}
+        if any(type(arg) is str and arg not in ambient.AUTOCAST_DEVICES for arg in plain):
+            raise Stop(stops.UNSUPPORTED, f"autocast on {plain[0]}")
+        if details:
+            r.modes.guard_autocast_details(r)
+        r.modes.switched |= switches
+        try:
+            return Constant(function(*plain, **named))
+        except (TypeError, RuntimeError):
+            raise Stop(stops.RAISES, name_of(function)) from None
+
+    handles(function)(handler)
+
+
+for _function in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled):
+    _really(_function, details=False, switches=False)
+_really(ambient.is_any_autocast_enabled, details=False, switches=False)
+_really(ambient.set_grad_enabled, details=False, switches=True)
+for _name in """get_autocast_dtype get_autocast_gpu_dtype get_autocast_cpu_dtype set_autocast_dtype
+    is_autocast_cpu_enabled set_autocast_enabled is_autocast_cache_enabled clear_autocast_cache
+    set_autocast_cache_enabled autocast_increment_nesting autocast_decrement_nesting""".split():
+    _really(getattr(torch, _name), details=True, switches=_name.startswith("set"))
+
+
+def _setting(function: Any) -> None:
+    def handler(r: Recorder, /, *args: Value) -> Value:
+        plain = [pure.literal(r, arg) for arg in args]
+        try:
+            if not pure.is_scalar(answer := function(*plain)):
+                return Constant(r.ask(_Printed(function), *plain) and answer)
+        except Exception:
+            raise Stop(stops.RAISES, name_of(function)) from None
+        return Constant(r.ask(function, *plain))
+
+    handles(function)(handler)
+
+
+class _Printed:
+    """Gives an answer that is not a scalar in a form that can be guarded."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> str:
+        return repr(self._function(*args))
+
+
+for _function in ambient.SETTING_GETTERS:
+    _setting(_function)
+for _function, _answer in ambient.FIXED_ANSWERS:
+    handles(_function)(lambda r, /, *args, _answer=Constant(_answer): _answer)
+
+
+@handles(ambient.InferenceGuard)
+def _inference_guard(r: Recorder, mode: Value, /) -> Value:
+    if r.type_of(mode) is not bool:
+        raise Stop(stops.RAISES, "inference_mode")
+    return Made(ambient.InferenceGuard(r.pin(mode)), ambient.InferenceGuard, mode)
+
+
+@handles(ambient.ENTER_INFERENCE_GUARD)
+def _enter_inference_mode(r: Recorder, guard: Value, /) -> Value:
+    if type(guard) is not Made:
+        raise Stop(stops.UNSUPPORTED, "an inference_mode from before a break")
+    r.modes.inference_guards.append((guard, torch.is_grad_enabled()))
+    r.modes.switched = True
+    guard.real.__enter__()
+    return NONE
+
+
+@handles(ambient.EXIT_INFERENCE_GUARD)
+def _exit_inference_mode(r: Recorder, guard: Value, /, *exception: Value) -> Value:
+    if not r.modes.inference_guards or r.modes.inference_guards[-1][0] is not guard:
+        raise Stop(stops.UNSUPPORTED, "an inference_mode from before a break")
+    r.modes.inference_guards.pop()
+    r.modes.switched = True
+    guard.real.__exit__(None, None, None)
+    return NONE
+
+
+def _block(cls: Any, state: Any) -> None:
+    def handler(r: Recorder, /) -> Result:
+        return r.call(Constant(polyfills.OverridesBlock), [Constant(state)], {})
+
+    handles(cls)(handler)
+
+
+_block(ambient.DisableOverrides, OverridesState.ALL_DISABLED)
+_block(ambient.DisableSubclassOverrides, OverridesState.SUBCLASSES_DISABLED)
+
+
+@handles(ambient.overrides_state)
+def _overrides_state(r: Recorder, /) -> Value:
+    return Constant(r.modes.overrides)
+
+
+@handles(ambient.set_overrides_state)
+def _set_overrides_state(r: Recorder, state: Value, /) -> Value:
+    r.modes.overrides = r.pin(state)
+    return NONE
+
+
+@handles(ambient.is_subclass_override_enabled)
+def _subclasses_enabled(r: Recorder, /) -> Value:
+    return boolean(r.modes.overrides == OverridesState.ENABLED)
+
+
+@handles(ambient.is_mode_enabled)
+def _mode_enabled(r: Recorder, /) -> Value:
+    return boolean(r.modes.mode_is_active())
+
+
+@handles(ambient.mode_count)
+def _mode_count(r: Recorder, /) -> Value:
+    return Constant(len(r.modes.stack(r)))
+
+
+@handles(ambient.mode_at)
+def _mode_at(r: Recorder, index: Value, /) -> Value:
+    if not 0 <= pure.literal(r, index) < len(r.modes.stack(r)):
+        raise Stop(stops.RAISES, "reading a mode")
+    return r.modes.stack(r)[index.real]  # type: ignore[no-any-return]
+
+
+@handles(ambient.push_mode)
+def _push_mode(r: Recorder, mode: Value, /) -> Value:
+    if not r.is_object(mode, None):
+        r.modes.stack(r).append(mode)
+        ambient.push_mode(mode.real)
+    return NONE
+
+
+@handles(ambient.pop_mode)
+def _pop_mode(r: Recorder, /) -> Value:
+    if not r.modes.stack(r):
+        raise Stop(stops.RAISES, "leaving a mode")
+    ambient.pop_mode()
+    return r.modes.stack(r).pop()

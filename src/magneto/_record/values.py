@@ -1,0 +1,140 @@
+"""Tracked values: a real object, and where a replay gets its counterpart from."""
+
+from __future__ import annotations
+
+import re
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from magneto._bytecode.instructions import Marker
+
+if TYPE_CHECKING:
+    from magneto._interp.frames import Frame
+    from magneto._trace.graph import Node
+    from magneto._trace.steps import Step
+
+NUMBER_TYPES = frozenset({bool, int, float})
+# Immutable, and guarded by value.
+LITERAL_TYPES: set[type] = {*NUMBER_TYPES, complex, str, bytes, range}
+LITERAL_TYPES |= {torch.device, torch.finfo, torch.iinfo}
+# Immutable, and guarded by identity.
+SINGLETON_TYPES: set[type] = {
+    type(None),
+    type(...),
+    type(NotImplemented),
+    Marker,
+    types.CodeType,
+    re.Pattern,
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+    torch.qscheme,
+}
+
+
+class Value:
+    """The defaults stand on the class, since most values never need their own."""
+
+    fixed = False  # the guards so far imply that a replay has this very value
+    typed = True  # they imply its type
+    varies = False  # a number or string that is expected to differ on replay
+    step: Step | None = None
+    node: Node | None = None  # its counterpart in the graph
+
+    # What is known of the object's insides. They belong to one value for each object.
+    fields: dict[str, Any] | None = None  # slots and C fields
+    attributes: Value | None = None  # the instance's `__dict__`
+    content: Any = None  # the items of a container, the position of an iterator
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+
+
+class Constant(Value):
+    fixed = True
+
+
+class Input(Value):
+    """From outside, or computed from such values before anything happens: it can be guarded."""
+
+    typed = False
+    owned = False  # this is the one value that holds what is known of the object
+    owner: Input | None = None  # or else this is, once it is known
+    formula: tuple[Any, ...] = ()  # the function and operands that gave a varying number
+    step: Step
+
+    def __init__(self, real: Any, step: Step) -> None:
+        self.real = real
+        self.step = step
+
+
+class Drawn(Value):
+    """From an effect that runs between the guards and the graph, such as a random draw."""
+
+    varies = True
+    step: Step
+
+    def __init__(self, real: Any, step: Step) -> None:
+        self.real = real
+        self.step = step
+
+
+class Made(Value):
+    """Created in this segment. It needs no guards, and a replay builds it only if it escapes."""
+
+    written: dict[str, type] | None = None  # fields set since, with the classes that own them
+    later: tuple[tuple[Any, ...], ...] = ()  # further calls on the new object
+
+    def __init__(self, real: Any, maker: Any, *args: Value) -> None:
+        self.real = real
+        self.maker = maker  # a callable, or an expression of `steps`
+        self.args = args
+
+
+class Late(Made):
+    """A number or string that a replay can compute only after the graph."""
+
+    varies = True
+
+
+class Bound(Made):
+    """A method: `args` holds the function and its first argument."""
+
+
+class Address(Made):
+    """The `id()` of `args[0]`."""
+
+
+class Produced(Value):
+    """A tensor from the graph."""
+
+    known = False  # its contents follow from constants alone
+    may_be_operand = False  # for other sizes, the operation may or may not give its operand back
+    node: Node
+
+    def __init__(self, real: torch.Tensor, node: Node) -> None:
+        self.real = real
+        self.node = node
+
+
+if TYPE_CHECKING:
+    Result = Value | Frame[Value]
+else:
+    Result = Any
+Handler = Callable[..., Result]
+
+NONE = Constant(None)
+TRUE = Constant(True)
+FALSE = Constant(False)
+NOT_IMPLEMENTED = Constant(NotImplemented)
+
+
+def boolean(flag: Any) -> Constant:
+    return TRUE if flag else FALSE
+
+
+def reals(values: Any) -> list[Any]:
+    return [value.real for value in values]

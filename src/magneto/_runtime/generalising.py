@@ -1,0 +1,43 @@
+"""On a miss, finds the numbers and sizes that changed, so that the next trace lets them vary."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from magneto._runtime import limits
+from magneto._runtime.program import Site
+from magneto._torch import tensors
+from magneto._trace import steps
+from magneto._trace.checks import MISS
+from magneto._trace.naming import describe, path_of
+from magneto._trace.source import build_comparison
+from magneto._trace.steps import Guard
+
+Changes = list[tuple[Guard, Any]]
+
+
+def learn_from_miss(site: Site, frames: Any, result: Any) -> list[str]:
+    """Gives the names of what changed since the closest trace that is otherwise the same."""
+    closest: Changes | None = None
+    for replay in site.replays[: limits.COMPARED_SEGMENTS]:
+        replay.compare = replay.compare or build_comparison(replay.segment)
+        changes = replay.compare(frames, result)
+        if changes is MISS or any(isinstance(found, torch.nn.Parameter) for _, found in changes):
+            continue
+        if closest is None or len(changes) < len(closest):
+            closest = changes
+    hints = site.hints
+    for guard, found in closest or ():
+        step, expected = guard.args
+        path = path_of(step)
+        if guard.expression == steps.SAME_VALUE:
+            hints.varying_values = hints.varying_values | {path}
+        elif hints.dynamic is not False:
+            with tensors.no_overrides():
+                shape = tuple(found.shape) if tensors.is_ordinary(found) else ()
+            if len(shape) == len(expected.shape):
+                dims = {dim for dim, size in enumerate(expected.shape) if size != shape[dim]}
+                hints.varying_dims[path] = hints.varying_dims.get(path, frozenset()) | dims
+    return [describe(guard.args[0]) for guard, _ in closest or ()]

@@ -1,0 +1,77 @@
+"""The traces of one function, or of the instances of one class, under one set of settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from magneto._backends import Backend
+from magneto._bytecode.decode import decode
+from magneto._interp.frames import Position
+from magneto._interp.standins import place_of
+from magneto._stats import Stats
+from magneto._trace.hints import Hints, Lessons
+from magneto._trace.segment import Arrival, Segment
+from magneto._trace.source import build_replay
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: Backend
+    fullgraph: bool
+    dynamic: bool | None
+
+
+def root(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The outermost frame of every traced call, so that the callee is guarded like any other."""
+    return callee(*args, **kwargs)
+
+
+class Replay:
+    """A segment, ready to run."""
+
+    def __init__(self, segment: Segment, graph: Callable[..., Any] | None) -> None:
+        self.segment = segment
+        self.run = build_replay(segment, graph)
+        self.ambient = tuple(segment.ambient)
+        self.leave = segment.leave
+        self.has_graph = graph is not None
+        self.compare: Callable[[Any, Any], Any] | None = None
+        self.next_site: Site | None = None  # where its native call's result goes
+        self.successor: Replay | None = None  # what ran there last time
+
+
+class Site:
+    """A place where segments begin: a stack of positions, and what the top frame is given."""
+
+    def __init__(self, positions: tuple[Position, ...], arrival: Arrival, hints: Hints) -> None:
+        self.positions = positions
+        self.arrival = arrival
+        self.hints = hints
+        self.replays: tuple[Replay, ...] = ()  # newest first; replaced whole, for other threads
+        self.recordings = 0
+        self.is_native = False
+        self.is_full = False  # the user has been told that misses here run natively
+        places = (place_of(position.routine, position.pc) for position in positions)
+        self.places = [(depth, place) for depth, place in enumerate(places) if place]
+
+
+class Program:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.clear()
+
+    def clear(self) -> None:
+        self.lessons = Lessons()
+        self.sites: dict[Any, Site] = {}
+        self.graphs: dict[Hashable, Any] = {}  # identical graphs are compiled once
+        self.retired = Stats()  # of the compiled callables that are gone
+        self.entry = self.site((Position(decode(root.__code__), 0, (1, 2)),), Arrival.NOTHING)
+
+    def site(self, positions: tuple[Position, ...], arrival: Arrival) -> Site:
+        key = positions, arrival
+        if key not in self.sites:
+            hints = Hints(self.lessons, self.settings.fullgraph, self.settings.dynamic)
+            self.sites.setdefault(key, Site(positions, arrival, hints))
+        return self.sites[key]

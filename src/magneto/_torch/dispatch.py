@@ -1,0 +1,177 @@
+"""Watches the ATen operators under one torch call, to learn what it reads and writes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import _C
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+# These read values, and no tag says so.
+_UNTAGGED_READS = frozenset(
+    """tensor_split _pack_padded_sequence _pad_packed_sequence _to_sparse to_sparse _to_sparse_csr
+    _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned nonzero_numpy _ctc_loss
+    _unique unique_dim unique_consecutive unique_dim_consecutive linalg_lstsq""".split()
+)
+# These update their running statistics, and their schemas do not say so.
+_UNDECLARED_WRITES = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
+# Operators that raise for some values. Any that takes an integer tensor is presumed to as well.
+_VALIDATING = ("linalg", "cholesky", "assert", "multinomial", "binary_cross_entropy", "bernoulli")
+_VALIDATING += ("normal", "poisson", "histc", "lu_", "inverse", "quantile")
+_DIVIDING = ("div", "remainder", "fmod", "floor_divide", "pow")
+_NEVER_FAILING = frozenset(
+    """_to_copy copy_ clone cat stack sum cumsum max min any all fill_ zero_ detach alias where
+    _local_scalar_dense lift_fresh sort argmax argmin repeat _unsafe_view""".split()
+)
+
+
+class _Facts(NamedTuple):
+    written: tuple[tuple[int, str], ...]
+    reads_values: bool
+    random: bool
+    reshapes_in_place: bool
+    validates: bool
+    uses_indices: bool
+    composite: bool
+    uninitialised: bool
+
+
+@functools.cache
+def _facts(op: Any) -> _Facts:
+    name, tags = op._opname, op.tags
+    arguments = list(enumerate(op._schema.arguments))
+    written = [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+    pointwise = torch.Tag.pointwise in tags and not name.startswith(_DIVIDING)
+    return _Facts(
+        written=tuple(written),
+        reads_values=torch.Tag.dynamic_output_shape in tags
+        or torch.Tag.data_dependent_output in tags
+        or name in _UNTAGGED_READS,
+        random=torch.Tag.nondeterministic_seeded in tags,
+        reshapes_in_place=torch.Tag.inplace_view in tags,
+        validates=op.namespace != "aten" or any(word in name for word in _VALIDATING),
+        uses_indices=not (pointwise or op.is_view or name in _NEVER_FAILING or "_like" in name),
+        composite=_C._dispatch_has_kernel(op.name())
+        and _C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE),
+        uninitialised="empty" in name,
+    )
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif type(value) in (list, tuple):
+            found += _tensors(value)
+    return found
+
+
+class Probe(TorchDispatchMode):
+    """Use each one for a single call."""
+
+    supports_higher_order_operators = True
+    ran = False  # some operator did
+    reads_values = False  # sizes or Python results may depend on the values in tensors
+    random = False
+    uninitialised = False
+    reshaped: tuple[torch.Tensor, ...] = ()  # their sizes, strides or storage changed
+    written: tuple[torch.Tensor, ...] = ()
+    may_fail = False  # it raises for some values
+
+    def __init__(self) -> None:
+        pass  # the base class only sets up `with`, which is too slow to use for every operation
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator imports Dynamo
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.ran = True
+        if not isinstance(op, torch._ops.OpOverload):
+            self.reads_values = self.may_fail = self.random = True
+            return op(*args, **kwargs)
+        facts = _facts(op)
+        if facts.composite and not facts.reads_values and op.namespace == "aten":
+            # It comes whole only in inference mode, and would hide what it reads.
+            return self.run(op._op_dk, (_COMPOSITE, *args), kwargs)
+        if facts.reads_values and not _sizes_are_given(op._opname, args, kwargs):
+            self.reads_values = self.may_fail = True
+        self.random |= facts.random
+        self.uninitialised |= facts.uninitialised
+        if facts.validates:
+            self.may_fail = True
+        elif facts.uses_indices and not self.may_fail:
+            # On a GPU, a bad index is a fatal assertion and no exception.
+            self.may_fail = any(
+                tensor.is_cpu and not tensor.is_floating_point() and tensor.dtype is not torch.bool
+                for tensor in _tensors(args)
+            )
+        if not facts.written:
+            if op._opname in _UNDECLARED_WRITES and args[5]:
+                self.written += tuple(_tensors(args[3:5]))
+            return op(*args, **kwargs)
+        targets = _tensors(args[i] if i < len(args) else kwargs.get(n) for i, n in facts.written)
+        shapes = [target.shape for target in targets]
+        self.written += tuple(targets)
+        result = op(*args, **kwargs)
+        for target, shape in zip(targets, shapes, strict=True):
+            if facts.reshapes_in_place or target.shape != shape:
+                self.reshaped += (target,)
+        return result
+
+
+def _sizes_are_given(name: str, args: Any, kwargs: Any) -> bool:
+    """Sees through tags that are true only of some calls."""
+    if name == "index":
+        return not any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(args[1]))
+    if name == "one_hot":
+        return len(args) > 1 and args[1] >= 0
+    return name == "repeat_interleave" and kwargs.get("output_size") is not None
+
+
+def is_operator(obj: Any) -> bool:
+    return issubclass(type(obj), (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
+def is_builtin_operator(op: Any) -> bool:
+    return str(op).partition(".")[0] in ("aten", "prims")
+
+
+def can_be_compiled(op: Any) -> bool:
+    """Whether a compiler can work out a custom operator's results without running it."""
+    from torch._library.simple_registry import singleton
+
+    names = [each.name() for each in _overloads(op)]
+    return all(
+        singleton.find(name).fake_impl.kernel is not None
+        or (
+            _C._dispatch_has_kernel(name)
+            and any(
+                _C._dispatch_has_kernel_for_dispatch_key(name, key) for key in ("Meta", _COMPOSITE)
+            )
+        )
+        for name in names
+    )
+
+
+def _overloads(op: Any) -> list[Any]:
+    if isinstance(op, torch._ops.OpOverload):
+        return [op]
+    return [getattr(op, name) for name in op.overloads()]
+
+
+OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)

@@ -1,0 +1,40 @@
+"""The private parts of `nn.Module` that every module call goes through."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+from torch.nn.modules import module as _source
+from torch.nn.modules.module import Module
+
+CALL = Module.__dict__["__call__"]
+CALL_IMPL = Module.__dict__["_call_impl"]
+GETATTR = Module.__dict__["__getattr__"]
+TABLES = ("_parameters", "_buffers", "_modules")
+CALL_IMPL_NAME = "_call_impl"
+COMPILED_CALL_NAME = "_compiled_call_impl"
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOK_TABLE_TYPES = (dict, OrderedDict)
+CALL_ATTRIBUTES = (*HOOK_TABLES, CALL_IMPL_NAME, COMPILED_CALL_NAME)
+_GLOBAL_TABLES = tuple(f"_global{name}" for name in HOOK_TABLES)
+
+
+def has_no_hooks(namespace: dict[str, Any]) -> bool:
+    """Whether the module with this `__dict__` goes straight from `__call__` to `forward`."""
+    return not (
+        namespace["_forward_hooks"]
+        or namespace["_forward_pre_hooks"]
+        or namespace["_backward_hooks"]
+        or namespace["_backward_pre_hooks"]
+        or CALL_IMPL_NAME in namespace
+        or COMPILED_CALL_NAME in namespace
+    )
+
+
+def has_no_global_hooks() -> bool:
+    return not any(map(vars(_source).__getitem__, _GLOBAL_TABLES))
+
+
+def global_hook_tables() -> list[Any]:
+    return [vars(_source)[name] for name in _GLOBAL_TABLES]

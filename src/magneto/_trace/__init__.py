@@ -1,0 +1,1 @@
+"""Traces as plain data, and the Python source that replays them."""

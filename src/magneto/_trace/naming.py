@@ -1,0 +1,60 @@
+"""Names for the values that a trace reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from magneto._torch import modules
+from magneto._trace import steps
+from magneto._trace.steps import Step, Weak
+
+
+def describe(operand: Any) -> str:
+    """In the user's terms: for example `self.layers.0.weight`."""
+    return _name(operand, True, 40)
+
+
+def path_of(operand: Any) -> str:
+    """The same read gets the same path in every recording, whatever it comes to be called."""
+    return _name(operand, False, 60)
+
+
+def _name(operand: Any, labelled: bool, depth: int) -> str:
+    if isinstance(operand, Weak):
+        return operand.name
+    if not isinstance(operand, Step):
+        return getattr(operand, "__name__", None) or repr(operand)[:80]
+    if labelled and operand.label is not None:
+        return operand.label
+    if depth <= 0:
+        return "..."
+    expression, args = operand.expression, operand.args
+    if expression == steps.ITEM and type(args[1]) is str and isinstance(args[0], Step):
+        table = args[0]
+        if table.expression == steps.GLOBALS:
+            return args[1]
+        if is_module_table(table):
+            table = table.args[0]
+        if table.expression == steps.NAMESPACE:
+            return f"{_name(table.args[0], labelled, depth - 1)}.{args[1]}"
+    if expression == steps.ATTRIBUTE:
+        return f"{_name(args[0], labelled, depth - 1)}.{args[1]}"
+    # Sums of sums branch, so they use up the depth faster than paths do.
+    cost = 1 + 12 * (sum(isinstance(arg, Step) for arg in args) > 1)
+    parts = [_name(arg, labelled, depth - cost) for arg in args]
+    if expression == steps.CALL:
+        return f"{parts[0]}({', '.join(parts[1:])})"
+    if expression in (steps.TUPLE, steps.LIST, steps.OUTPUT):
+        return f"({', '.join(parts)})"
+    return expression.format(*parts)
+
+
+def is_module_table(step: Any) -> bool:
+    """Whether it reads the parameters, buffers or submodules of a module."""
+    if type(step) is not Step or step.expression != steps.ITEM:
+        return False
+    return type(step.args[1]) is str and step.args[1] in modules.TABLES
+
+
+def is_module_member(step: Step) -> bool:
+    return step.expression == steps.ITEM and is_module_table(step.args[0])

@@ -1,0 +1,67 @@
+"""A segment: guards, one graph, effects and an exit. A call is a chain of them."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from magneto._interp.frames import Position
+from magneto._torch.ambient import Ambient
+from magneto._trace.graph import Graph
+from magneto._trace.steps import Step
+
+
+class Leave(enum.Enum):
+    """How a segment ends, and the operand that it ends with."""
+
+    RETURN = "the result"
+    RAISE = "the exception"
+    CALL = "(frames, callee, args, kwargs): the top frame waits for this native call"
+    HAND_BACK = "frames: CPython runs the top one from where it is"
+    ABANDON = "(frames, result, exception): there is no segment, and CPython finishes the call"
+
+
+class Arrival(enum.Enum):
+    """What the top frame gets as a segment begins."""
+
+    NOTHING = enum.auto()
+    RESULT = enum.auto()
+    EXCEPTION = enum.auto()
+
+
+class Break(NamedTuple):
+    """Why a segment ends before the call does."""
+
+    kind: str
+    cause: str
+    remedy: str
+    filename: str
+    line: int
+    inspects_stack: bool  # the native call may look at its callers
+
+
+class GraphTraits(NamedTuple):
+    """What it takes to undo a run of the graph that raised."""
+
+    written: tuple[int, ...]  # the inputs that it mutates
+    saved: tuple[int, ...]  # those to copy first, as an operation may raise after the write
+    may_fail: bool  # some operation raises for some values
+    is_random: bool
+
+
+@dataclass(eq=False)
+class Segment:
+    ambient: Ambient
+    checks: list[Step]  # reads and guards, with no effects; a read that fails is a miss
+    draws: list[Step]  # effects that the graph needs the results of
+    undo: list[Step]  # takes the draws back if the graph raises
+    graph: Graph | None
+    traits: GraphTraits
+    outputs: list[Step]
+    effects: list[Step]
+    leave: Leave
+    operand: Any
+    positions: tuple[Position, ...]  # of the frames that it leaves behind
+    reason: Break | None
+    has_overrides: bool  # `__torch_function__` was traced through, so must not run again
