@@ -317,7 +317,9 @@ def assign_natively(r: Recorder, method: Any, obj: Value, name: str, value: Valu
             setter = r.lookup(kind, "__delete__" if value is None else "__set__")
             if setter is None:
                 raise Stop(stops.RAISES, f"setting {name}")
-            return r.run(protocols.call_for_effect, setter, sequences.new_tuple([inherited, *given]))
+            return r.run(
+                protocols.call_for_effect, setter, sequences.new_tuple([inherited, *given])
+            )
     if on_class:
         return _assign_to_class(r, obj, name, value)
     table = instance_table(r, obj, cls)
@@ -335,7 +337,11 @@ def write_field(r: Recorder, descriptor: Value, obj: Value, value: Value | None)
     if (handler := SETTERS.get(id(descriptor.real))) and value is not None:
         return handler(r, obj, value)
     plain = type(descriptor.real) is types.MemberDescriptorType or issubclass(owner, _PLAIN_OWNERS)
-    if not plain or name in ("__dict__", "__code__") or (name == "args" and not _is_tuple(r, value)):
+    if (
+        not plain
+        or name in ("__dict__", "__code__")
+        or (name == "args" and not _is_tuple(r, value))
+    ):
         raise Stop(stops.UNSUPPORTED, f"setting {owner.__name__}.{name}")
     if is_immutable_class(owner):  # C fields check the type, and some come back when deleted
         if value is None and owner is not types.CellType:

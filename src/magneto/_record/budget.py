@@ -8,9 +8,9 @@ from magneto._bytecode.instructions import Routine
 from magneto._interp.frames import Frame
 from magneto._interp.standins import place_of
 from magneto._record import limits, stops
-from magneto._trace.hints import Lessons
 from magneto._record.scopes import note_of
 from magneto._record.stops import Abandon, Leaving, Stop
+from magneto._trace.hints import Lessons
 
 
 class Budget:
@@ -49,7 +49,9 @@ class Budget:
             raise Stop(stops.LIMIT, f"calls are nested over {limits.INLINE_DEPTH} deep")
         cause = self._excess(2)
         if self.operations - self._last_node > limits.IDLE_OPERATIONS_IN_CALLS:
-            cause = f"calls do over {limits.IDLE_OPERATIONS_IN_CALLS} operations with no tensor work"
+            cause = (
+                f"calls do over {limits.IDLE_OPERATIONS_IN_CALLS} operations with no tensor work"
+            )
         if cause and place_of(routine, 0):
             self.lessons.native_routines[routine] = cause
             raise Abandon(limit=cause)

@@ -169,7 +169,9 @@ class Peeking(Cursor):
 
     def next(self, r: Recorder) -> Value | None:
         if self._copy_step is None:
-            self._copy_step = r.read(None, steps.CALL, checks.copy_iterator, self._iterator.step).step
+            self._copy_step = r.read(
+                None, steps.CALL, checks.copy_iterator, self._iterator.step
+            ).step
             r.outside_iterators.append(self._iterator)
             r.effect(effects.skip, self._iterator, self._taken)
         self._taken.real += 1  # that one effect covers all the items

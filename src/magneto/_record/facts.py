@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from magneto._record import stops
-from magneto._trace.hints import Hints
 from magneto._record.stops import Stop
 from magneto._record.values import (
     LITERAL_TYPES,
@@ -26,6 +25,7 @@ from magneto._record.values import (
 )
 from magneto._trace import checks, steps
 from magneto._trace.checks import ABSENT, mro_of, namespace_of
+from magneto._trace.hints import Hints
 from magneto._trace.naming import describe, path_of
 from magneto._trace.steps import Guard, Step, Weak
 

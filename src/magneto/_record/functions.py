@@ -25,20 +25,65 @@ if TYPE_CHECKING:
 # Code that works through state of its own, or has no tensor work to find, is called whole.
 _NATIVE_PACKAGES = tuple(
     f"{name}."
-    for name in """asyncio concurrent importlib _frozen_importlib _frozen_importlib_external
-    linecache logging multiprocessing pdb pickle queue re subprocess threading traceback unittest
-    doctest warnings _py_warnings numpy pandas matplotlib PIL scipy sklearn sympy tqdm
-    torch._dynamo torch._export torch._functorch torch._higher_order_ops torch._inductor
-    torch._library torch._subclasses torch._tensor_str torch.autograd.profiler torch.cuda
-    torch.distributed.distributed_c10d torch.export torch.fx.graph torch.fx._symbolic_trace
-    torch.jit._trace torch.profiler torch.random torch.serialization torch.storage
-    torch.utils.checkpoint torch.utils.data torch.utils._python_dispatch""".split()
+    for name in [
+        "asyncio",
+        "concurrent",
+        "importlib",
+        "_frozen_importlib",
+        "_frozen_importlib_external",
+        "linecache",
+        "logging",
+        "multiprocessing",
+        "pdb",
+        "pickle",
+        "queue",
+        "re",
+        "subprocess",
+        "threading",
+        "traceback",
+        "unittest",
+        "doctest",
+        "warnings",
+        "_py_warnings",
+        "numpy",
+        "pandas",
+        "matplotlib",
+        "PIL",
+        "scipy",
+        "sklearn",
+        "sympy",
+        "tqdm",
+        "torch._dynamo",
+        "torch._export",
+        "torch._functorch",
+        "torch._higher_order_ops",
+        "torch._inductor",
+        "torch._library",
+        "torch._subclasses",
+        "torch._tensor_str",
+        "torch.autograd.profiler",
+        "torch.cuda",
+        "torch.distributed.distributed_c10d",
+        "torch.export",
+        "torch.fx.graph",
+        "torch.fx._symbolic_trace",
+        "torch.jit._trace",
+        "torch.profiler",
+        "torch.random",
+        "torch.serialization",
+        "torch.storage",
+        "torch.utils.checkpoint",
+        "torch.utils.data",
+        "torch.utils._python_dispatch",
+    ]
 )
 _INLINED_ANYWAY = ("torch.cuda.amp.",)
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
-def call_function(r: Recorder, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Result:
+def call_function(
+    r: Recorder, callee: Value, args: list[Value], kwargs: dict[str, Value]
+) -> Result:
     real = callee.real
     if tensors.is_python_function(real):
         r.pin(callee)
@@ -56,7 +101,9 @@ def call_object(r: Recorder, callee: Value, args: list[Value], kwargs: dict[str,
     return result or r.fail(operator.call, callee)
 
 
-def enter(r: Recorder, function: Value, args: list[Value], kwargs: dict[str, Value]) -> Frame[Value]:
+def enter(
+    r: Recorder, function: Value, args: list[Value], kwargs: dict[str, Value]
+) -> Frame[Value]:
     function, routine = _routine_of(r, function)
     r.budget.check_call(routine, len(r.frames))
     slots = bind(
@@ -147,6 +194,8 @@ def _name_arguments(routine: Routine, slots: list[Value]) -> None:
         if step is None or step.label not in (None, "callee"):
             continue
         source = step.args[0] if step.args else None
-        if step.label or (type(source) is steps.Step and source.label in ("args", "kwargs", "callee")):
+        if step.label or (
+            type(source) is steps.Step and source.label in ("args", "kwargs", "callee")
+        ):
             if step.expression != steps.NAMESPACE:
                 step.label = name

@@ -37,8 +37,11 @@ _SLICE_FIELDS = ("start", "stop", "step")
 # Whether these raise, and the type that they give, follow from their operands' types. Only such
 # a function can be applied to a value that comes too late to be guarded.
 _TOTAL = {
-    *(getattr(operator, name) for name in "add sub mul iadd isub imul neg pos abs not_".split()),
-    *(getattr(operator, name) for name in "lt le eq ne gt ge".split()),
+    *(
+        getattr(operator, name)
+        for name in ["add", "sub", "mul", "iadd", "isub", "imul", "neg", "pos", "abs", "not_"]
+    ),
+    *(getattr(operator, name) for name in ["lt", "le", "eq", "ne", "gt", "ge"]),
     *(abs, str, repr, ascii, format, primitives.build_string, str.format, str.__mod__, str.join),
 }
 _DIVISIONS = {getattr(operator, p + n) for p in ("", "i") for n in ("truediv", "floordiv", "mod")}

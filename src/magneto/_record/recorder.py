@@ -13,7 +13,6 @@ from magneto._interp.machine import Raised
 from magneto._record import errors, fields, functions, generators, pure, sequences, stops, tables
 from magneto._record.budget import Budget
 from magneto._record.facts import C_METHOD_TYPES, Facts
-from magneto._trace.hints import Hints
 from magneto._record.polyfills import protocols
 from magneto._record.registry import CALLABLE_TYPES, HANDLERS
 from magneto._record.stops import Stop, name_of
@@ -21,6 +20,7 @@ from magneto._record.tensors.builder import GraphBuilder
 from magneto._record.tensors.modes import Modes
 from magneto._record.values import Constant, Handler, Input, Result, Value
 from magneto._trace import steps
+from magneto._trace.hints import Hints
 
 
 class Recorder(Facts):

@@ -15,15 +15,18 @@ from magneto._interp.machine import Escaped, HandBack, Machine
 from magneto._interp.standins import place_of
 from magneto._record import aliasing, generators, handlers, snapshots, stops
 from magneto._record.escape import Builder
-from magneto._trace.hints import Hints
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Abandon, Leaving, Reason, Stop
 from magneto._record.values import Value
 from magneto._torch import tensors
 from magneto._trace import steps
+from magneto._trace.hints import Hints
 from magneto._trace.segment import Arrival, Break, Leave, Segment
 
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(tensors.torch.__file__) + os.sep)
+_LIBRARIES = (
+    sysconfig.get_path("stdlib") + os.sep,
+    os.path.dirname(tensors.torch.__file__) + os.sep,
+)
 
 
 @dataclass

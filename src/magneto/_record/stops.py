@@ -92,7 +92,7 @@ class Abandon(Exception):
 def name_of(obj: Any) -> str:
     """A name for a callable, found without running any of its code."""
     kind = type(obj)
-    if kind.__module__ == "builtins" or isinstance(kind, type) and issubclass(kind, type):
+    if kind.__module__ == "builtins" or (isinstance(kind, type) and issubclass(kind, type)):
         name = getattr(obj, "__qualname__", kind.__qualname__)
         return str(name).replace("_VariableFunctionsClass", "torch").replace("TensorBase", "Tensor")
     return f"a {kind.__qualname__} object"

@@ -51,7 +51,9 @@ class Table:
         self.real = real
         self.step = step
         bases = (OrderedDict, dict, set, frozenset)
-        self.base: Any = dict if type(real) is dict else next(b for b in bases if isinstance(real, b))
+        self.base: Any = (
+            dict if type(real) is dict else next(b for b in bases if isinstance(real, b))
+        )
         self.values: dict[Any, Value | None] = {}
         self.keys: dict[Any, Value] = {}  # those that are not literals
         self.complete = step is None  # the guards imply all the keys, and their order
@@ -275,7 +277,7 @@ def is_empty(r: Recorder, table: Table) -> bool:
 def store(r: Recorder, table: Table, key: Value, value: Value = NONE) -> None:
     real = admit(r, key)
     is_new = not table.has_real(real)
-    if is_new and type(real) not in LITERAL_TYPES or type(key) is Address:
+    if (is_new and type(real) not in LITERAL_TYPES) or type(key) is Address:
         table.keys[real] = key
     if table.base is set:
         change(r, table, real, set.add, key)

@@ -134,7 +134,9 @@ class Call:
         if leave is Leave.CALL:
             self._frames, self._given = outcome[0], outcome[1:]
         else:
-            self._frames, self._given = (outcome, None) if leave is Leave.HAND_BACK else ((), outcome)
+            self._frames, self._given = (
+                (outcome, None) if leave is Leave.HAND_BACK else ((), outcome)
+            )
         self._positions = positions
 
     def _go_on(self, leave: Leave, reason: Break | None, replay: Replay | None) -> Replay | None:
@@ -185,7 +187,10 @@ class Call:
 
     def _arrival(self) -> tuple[Any, Any]:
         arrival, given = self._site.arrival, self._take_given()
-        return (given if arrival is Arrival.RESULT else NULL, given if arrival is Arrival.EXCEPTION else NULL)
+        return (
+            given if arrival is Arrival.RESULT else NULL,
+            given if arrival is Arrival.EXCEPTION else NULL,
+        )
 
     # Running natively
 
@@ -304,7 +309,9 @@ class Call:
                 if program.settings.fullgraph:
                     raise GraphBreakError(_explanation(reason))
                 where = f"{reason.filename}:{reason.line}"
-                warn_once((program, reason.cause), f"Magneto runs {where} uncompiled: {reason.cause}.")
+                warn_once(
+                    (program, reason.cause), f"Magneto runs {where} uncompiled: {reason.cause}."
+                )
         except Exception as error:
             self._site.is_native = False
             try:

@@ -24,7 +24,9 @@ def graph_key(segment: Segment, examples: Sequence[GraphInput]) -> Hashable:
     for each in examples:
         spec = None
         if isinstance(each.example, torch.Tensor):
-            spec = replace(tensors.TensorSpec.of(each.example, frozenset(each.dynamic_dims)), cls=None)  # type: ignore[arg-type]
+            spec = replace(
+                tensors.TensorSpec.of(each.example, frozenset(each.dynamic_dims)), cls=None
+            )  # type: ignore[arg-type]
         flags = each.requires_grad, each.is_leaf, each.static, each.written, each.is_float
         described.append((spec, flags, tuple(each.dynamic_dims.items())))
     given = [each for each in examples if isinstance(each.example, torch.Tensor)]
@@ -70,7 +72,10 @@ class GraphRunner:
         """On the first run, which may show the backend to be broken, everything is saved."""
         traits, first = self._traits, not self._has_run
         redraws = traits.may_fail and traits.is_random
-        copies = [(inputs[i], inputs[i].detach().clone()) for i in (traits.written if first else traits.saved)]
+        copies = [
+            (inputs[i], inputs[i].detach().clone())
+            for i in (traits.written if first else traits.saved)
+        ]
         generators = ambient.save_generators() if first or redraws else None
         details = ambient.autocast_details() if self._opens_autocast else None
         self._has_run = True

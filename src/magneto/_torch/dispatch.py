@@ -14,9 +14,23 @@ _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 # These read values, and no tag says so.
 _UNTAGGED_READS = frozenset(
-    """tensor_split _pack_padded_sequence _pad_packed_sequence _to_sparse to_sparse _to_sparse_csr
-    _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned nonzero_numpy _ctc_loss
-    _unique unique_dim unique_consecutive unique_dim_consecutive linalg_lstsq""".split()
+    [
+        "tensor_split",
+        "_pack_padded_sequence",
+        "_pad_packed_sequence",
+        "_to_sparse",
+        "to_sparse",
+        "_to_sparse_csr",
+        "_nested_tensor_from_mask",
+        "_nested_tensor_from_mask_left_aligned",
+        "nonzero_numpy",
+        "_ctc_loss",
+        "_unique",
+        "unique_dim",
+        "unique_consecutive",
+        "unique_dim_consecutive",
+        "linalg_lstsq",
+    ]
 )
 # These update their running statistics, and their schemas do not say so.
 _UNDECLARED_WRITES = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
@@ -25,8 +39,31 @@ _VALIDATING = ("linalg", "cholesky", "assert", "multinomial", "binary_cross_entr
 _VALIDATING += ("normal", "poisson", "histc", "lu_", "inverse", "quantile")
 _DIVIDING = ("div", "remainder", "fmod", "floor_divide", "pow")
 _NEVER_FAILING = frozenset(
-    """_to_copy copy_ clone cat stack sum cumsum max min any all fill_ zero_ detach alias where
-    _local_scalar_dense lift_fresh sort argmax argmin repeat _unsafe_view""".split()
+    [
+        "_to_copy",
+        "copy_",
+        "clone",
+        "cat",
+        "stack",
+        "sum",
+        "cumsum",
+        "max",
+        "min",
+        "any",
+        "all",
+        "fill_",
+        "zero_",
+        "detach",
+        "alias",
+        "where",
+        "_local_scalar_dense",
+        "lift_fresh",
+        "sort",
+        "argmax",
+        "argmin",
+        "repeat",
+        "_unsafe_view",
+    ]
 )
 
 

@@ -79,7 +79,9 @@ class ShapeInference:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Operations in here see only shapes. They may fail, and do so quietly."""
-        plain = ambient.Ambient(*ambient.current())._replace(grad=False, inference=False, autocast=())
+        plain = ambient.Ambient(*ambient.current())._replace(
+            grad=False, inference=False, autocast=()
+        )
         log = logging.getLogger("torch._subclasses.fake_tensor")
         was_disabled, log.disabled = log.disabled, True
         try:

@@ -5,10 +5,24 @@ from __future__ import annotations
 import importlib
 import sys
 
-_FAMILIES = """handlers.primitives handlers.objects handlers.callables handlers.operators
-handlers.conversions handlers.lists handlers.dicts handlers.sets handlers.iteration
-handlers.exceptions handlers.deferred handlers.state polyfills.builtins polyfills.containers
-polyfills.iterators tensors.handlers""".split()
+_FAMILIES = [
+    "handlers.primitives",
+    "handlers.objects",
+    "handlers.callables",
+    "handlers.operators",
+    "handlers.conversions",
+    "handlers.lists",
+    "handlers.dicts",
+    "handlers.sets",
+    "handlers.iteration",
+    "handlers.exceptions",
+    "handlers.deferred",
+    "handlers.state",
+    "polyfills.builtins",
+    "polyfills.containers",
+    "polyfills.iterators",
+    "tensors.handlers",
+]
 _LIBRARIES: dict[str, str] = {}  # loaded only if the program has imported the library
 
 

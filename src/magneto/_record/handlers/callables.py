@@ -38,7 +38,22 @@ from magneto._trace import checks, steps
 Arguments = list[Value]
 Keywords = dict[str, Value]
 
-_BINARY = "add sub mul truediv floordiv mod pow lshift rshift and or xor divmod matmul".split()
+_BINARY = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "lshift",
+    "rshift",
+    "and",
+    "or",
+    "xor",
+    "divmod",
+    "matmul",
+]
 _BINARY_METHODS = frozenset(
     {f"__{side}{name}__" for name in _BINARY for side in ("", "r")}
     | {f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -102,7 +117,9 @@ def _c_function(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -
         receiver: Value = Constant(function.__self__)
         if not callee.fixed:
             r.pin(r.read(method, steps.CALL, unbound_method, callee.step))
-            receiver = r.read(function.__self__, steps.ATTRIBUTE, callee.step, steps.Name("__self__"))
+            receiver = r.read(
+                function.__self__, steps.ATTRIBUTE, callee.step, steps.Name("__self__")
+            )
         return r.call(Constant(method), [receiver, *args], kwargs)
     owner = function.__self__
     if function.__name__ == "__new__" and isinstance(owner, type) and args:
@@ -177,7 +194,11 @@ def _get(r: Recorder, descriptor: Value, obj: Value, cls: Value = NONE, /) -> Re
     owner = r.type_of(obj) if r.is_object(cls, None) else r.pin(cls)
     kind, expected = type(descriptor.real), getattr(descriptor.real, "__objclass__", object)
     exact = kind.__module__ == "builtins" and not (kind is classmethod and instance is cls)
-    if not exact or not isinstance(owner, type) or (instance and not isinstance(obj.real, expected)):
+    if (
+        not exact
+        or not isinstance(owner, type)
+        or (instance and not isinstance(obj.real, expected))
+    ):
         raise Stop(stops.UNSUPPORTED, "this use of __get__")
     return attributes.describe(r, descriptor, instance, owner)
 
@@ -259,7 +280,9 @@ def _call_partial(r: Recorder, partial: Value, /, *args: Value, **kwargs: Value)
 def _getter_maker(cls: Any) -> Any:
     def make(r: Recorder, /, *args: Value) -> Value:
         if not args or cls is not operator.itemgetter:
-            pure.literal(r, sequences.new_tuple(args[: 1 if cls is operator.methodcaller else None]))
+            pure.literal(
+                r, sequences.new_tuple(args[: 1 if cls is operator.methodcaller else None])
+            )
         try:
             return Made(cls(*reals(args)), cls, *args)
         except TypeError as error:

@@ -22,7 +22,12 @@ Keywords = dict[str, Value]
 
 
 def _defer(
-    r: Recorder, function: Any, given: list[Value], copies: list[Value], kwargs: Keywords, depth: int
+    r: Recorder,
+    function: Any,
+    given: list[Value],
+    copies: list[Value],
+    kwargs: Keywords,
+    depth: int,
 ) -> Value:
     """Calls it now, and again on replay with the copies, as if from the innermost frames."""
     located = [(place, f.function) for f in r.frames if (place := place_of(f.routine, f.pc))]

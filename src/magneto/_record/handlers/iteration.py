@@ -96,7 +96,7 @@ def _iter(r: Recorder, iterable: Value, sentinel: Value | None = None, /) -> Res
     method = r.lookup(cls, "__iter__")
     if method is None and r.lookup(cls, "__getitem__") and not issubclass(cls, dict):
         return r.run(polyfills.by_index, iterable)
-    if method is None or method.real is None and r.is_object(method, None):
+    if method is None or (method.real is None and r.is_object(method, None)):
         r.fail(iter, iterable)
     if type(method.real) is types.WrapperDescriptorType:
         return r.call(method, [iterable], {})
@@ -109,7 +109,7 @@ def _reversed(r: Recorder, sequence: Value, /) -> Result:
     method = r.lookup(cls, "__reversed__")
     if method is not None and not r.is_object(method, None):
         return attributes.call_special(r, sequence, "__reversed__", [])  # type: ignore[return-value]
-    if method is None and pure.is_plain(sequence.real) or cls is tuple:
+    if (method is None and pure.is_plain(sequence.real)) or cls is tuple:
         if issubclass(cls, (tuple, str, bytes)):
             items = sequences.values(r, sequence) if issubclass(cls, tuple) else r.pin(sequence)
             cursor = cursors.OverSequence(reversed, sequence, items, True)

@@ -122,7 +122,9 @@ def _append(r: Recorder, sequence: Value, value: Value, /) -> Value:
 @handles(*methods("extend", list, deque))
 def _extend(r: Recorder, sequence: Value, iterable: Value, /) -> Result:
     if (items := listed(r, iterable)) is None:
-        return r.run(polyfills.extend, Constant(sequences.model(r, sequence).base), sequence, iterable)
+        return r.run(
+            polyfills.extend, Constant(sequences.model(r, sequence).base), sequence, iterable
+        )
     for item in items:
         sequences.append(r, sequence, item)
     return NONE
@@ -170,7 +172,7 @@ def _limit_deque(r: Recorder, queue: Value, limit: Value, /) -> Value:
         raise Stop(stops.UNSUPPORTED, "initialising a deque again")
     if (r.pin(limit) or 0) < 0:
         r.fail(deque, Constant(()), limit)
-    queue.content.values = deque((), limit.real)
+    queue.content.values = deque(maxlen=limit.real)
     queue.later += ((polyfills.limit_deque, (limit,), {}),)
     polyfills.limit_deque(queue.real, limit.real)
     return NONE

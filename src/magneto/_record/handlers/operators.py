@@ -15,7 +15,17 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
 from magneto._record.tensors import operations
-from magneto._record.values import FALSE, NONE, TRUE, Address, Constant, Input, Result, Value, boolean
+from magneto._record.values import (
+    FALSE,
+    NONE,
+    TRUE,
+    Address,
+    Constant,
+    Input,
+    Result,
+    Value,
+    boolean,
+)
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
 _SYMBOLS |= {"pow": "** or pow()", "lshift": "<<", "rshift": ">>", "matmul": "@"}
@@ -35,7 +45,11 @@ def _directly(r: Recorder, function: Any, left: Value, right: Value) -> Result |
         return r.compute(function, left, right)
     if type(left.real) is str and function in (operator.mod, operator.imod):
         return r.call(Constant(str.__mod__), [left, right], {})
-    if type(left) is Constant is type(right) and pure.is_plain(left.real) and pure.is_plain(right.real):
+    if (
+        type(left) is Constant is type(right)
+        and pure.is_plain(left.real)
+        and pure.is_plain(right.real)
+    ):
         return r.compute(function, left, right)
     return operations.try_operator(r, function, [left, right])
 
@@ -89,7 +103,9 @@ def _comparison(function: Any, name: str, symbol: str, mirror: str) -> Any:
         attempts = _attempts(r, left, right, f"__{name}__", f"__{mirror}__")
         if name == "eq" and all(attempt[0].real is object.__eq__ for attempt in attempts):
             return boolean(r.is_same(left, right))
-        return _try_in_turn(r, attempts, protocols.compare_by_default, Constant(symbol), left, right)
+        return _try_in_turn(
+            r, attempts, protocols.compare_by_default, Constant(symbol), left, right
+        )
 
     return handler
 
@@ -112,7 +128,9 @@ for _name, _symbol in _SYMBOLS.items():
     handles(_plain)(_binary(_plain, _name, _symbol, False))
     handles(_in_place)(_binary(_in_place, _name, _symbol.partition(" ")[0] + "=", True))
 for _name, (_symbol, _mirror) in _COMPARISONS.items():
-    handles(getattr(operator, _name))(_comparison(getattr(operator, _name), _name, _symbol, _mirror))
+    handles(getattr(operator, _name))(
+        _comparison(getattr(operator, _name), _name, _symbol, _mirror)
+    )
 for _name in ("neg", "pos", "invert", "abs"):
     handles(getattr(operator, _name))(_unary(getattr(operator, _name), f"__{_name}__"))
 handles(abs)(_unary(operator.abs, "__abs__"))
@@ -181,7 +199,9 @@ def _statement(function: Any, name: str) -> Any:
             r.fail(function, container, *args)
         if type(method.real) is types.WrapperDescriptorType:
             return r.call(method, [container, *args], {})
-        return r.run(protocols.special_for_effect, container, Constant(name), sequences.new_tuple(args))
+        return r.run(
+            protocols.special_for_effect, container, Constant(name), sequences.new_tuple(args)
+        )
 
     return handler
 

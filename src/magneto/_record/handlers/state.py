@@ -137,17 +137,33 @@ def _draw(function: Any) -> Any:
             r.memo[step] = saved = steps.Step(steps.CALL, (random.Random.getstate, step))
             r.draws.append(saved)
             r.undo.insert(0, steps.Step(steps.CALL, (random.Random.setstate, step, saved), True))
-        r.draws.append(draw := steps.Step(steps.CALL, (function, step, *arguments), True, (*kwargs,)))
+        r.draws.append(
+            draw := steps.Step(steps.CALL, (function, step, *arguments), True, (*kwargs,))
+        )
         return Drawn(real, draw)
 
     return handler
 
 
-for _name in """random getrandbits uniform randint randrange gauss normalvariate triangular
-    betavariate expovariate gammavariate lognormvariate""".split():
+for _name in [
+    "random",
+    "getrandbits",
+    "uniform",
+    "randint",
+    "randrange",
+    "gauss",
+    "normalvariate",
+    "triangular",
+    "betavariate",
+    "expovariate",
+    "gammavariate",
+    "lognormvariate",
+]:
     handles(getattr(random.Random, _name))(_draw(getattr(random.Random, _name)))
 
 
-@handles(*(getattr(random.Random, name) for name in "seed shuffle choice choices sample".split()))
+@handles(
+    *(getattr(random.Random, name) for name in ["seed", "shuffle", "choice", "choices", "sample"])
+)
 def _opaque_draw(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
     raise Stop(stops.UNKNOWN_CALL, "a random choice")

@@ -302,7 +302,18 @@ def _forward(name: str) -> None:
     replaces(*methods(name, types.MappingProxyType))(forwarded)
 
 
-for _name in "__getitem__ __contains__ __len__ __iter__ __reversed__ get keys values items copy".split():
+for _name in [
+    "__getitem__",
+    "__contains__",
+    "__len__",
+    "__iter__",
+    "__reversed__",
+    "get",
+    "keys",
+    "values",
+    "items",
+    "copy",
+]:
     _forward(_name)
 
 # Sets

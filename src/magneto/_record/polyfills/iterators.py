@@ -369,7 +369,9 @@ def _grouping(iterator: Items, key: Any) -> Items:
     wanted = _MISSING
     while True:
         current[0] = token = object()
-        while look_ahead() and wanted is not _MISSING and (wanted is ahead[0] or wanted == ahead[0]):
+        while (
+            look_ahead() and wanted is not _MISSING and (wanted is ahead[0] or wanted == ahead[0])
+        ):
             ahead.clear()
         if not ahead:
             return

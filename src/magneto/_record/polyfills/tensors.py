@@ -79,7 +79,9 @@ class _IdleContext:
     def save_for_backward(self, *tensors: Any) -> None:
         pass
 
-    save_for_forward = mark_dirty = mark_non_differentiable = set_materialize_grads = save_for_backward
+    save_for_forward = mark_dirty = mark_non_differentiable = set_materialize_grads = (
+        save_for_backward
+    )
 
 
 def apply_forward_only(cls: Any, takes_context: bool, args: tuple[Any, ...]) -> Any:

@@ -61,7 +61,9 @@ class GraphBuilder:
     def may_fail(self) -> bool:
         return self.last_fallible >= 0
 
-    def add(self, r: Recorder, kind: str, target: Any, args: Any, kwargs: Any, variance: int) -> Node:
+    def add(
+        self, r: Recorder, kind: str, target: Any, args: Any, kwargs: Any, variance: int
+    ) -> Node:
         if r.modes.switched:
             r.modes.switched = False
             self._switch(r, ambient.current()[:3])
@@ -182,7 +184,9 @@ class GraphBuilder:
         source = self.sources[node]
         if isinstance(source, Value):
             is_float = type(source.real) is float
-            return GraphInput(effects.float_tensor(source.real) if is_float else source.real, is_float=is_float)
+            return GraphInput(
+                effects.float_tensor(source.real) if is_float else source.real, is_float=is_float
+            )
         varying = [(dim, size.node) for dim, size in enumerate(source.sizes) if not size.fixed]
         return GraphInput(
             source.example,

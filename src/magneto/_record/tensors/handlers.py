@@ -12,7 +12,7 @@ from magneto._record.polyfills import tensors as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import calls_instances_of, handles, methods
 from magneto._record.stops import Stop, name_of
-from magneto._record.tensors import inputs, kinds, operations, overrides, sizes, switches
+from magneto._record.tensors import inputs, kinds, operations, overrides, switches
 from magneto._record.tensors.metadata import special
 from magneto._record.tensors.operations import Arguments, Keywords
 from magneto._record.values import (
@@ -20,7 +20,6 @@ from magneto._record.values import (
     NONE,
     TRUE,
     Constant,
-    Input,
     Late,
     Produced,
     Result,
@@ -85,9 +84,14 @@ def _python_method(name: str, method: Any) -> Any:
     return handler
 
 
-for _name in (*kinds.ORIGINAL_METHODS, *"norm split unflatten unique unique_consecutive stft istft".split()):
+for _name in (
+    *kinds.ORIGINAL_METHODS,
+    *["norm", "split", "unflatten", "unique", "unique_consecutive", "stft", "istft"],
+):
     _method = kinds.ORIGINAL_METHODS.get(_name) or getattr(torch.Tensor, _name)
-    if isinstance(_method, types.FunctionType) and _method.__globals__["__name__"].startswith("torch"):
+    if isinstance(_method, types.FunctionType) and _method.__globals__["__name__"].startswith(
+        "torch"
+    ):
         handles(_method)(_python_method(_name, _method))
 
 
@@ -98,13 +102,34 @@ def _stop(reason: stops.Reason, function: Any) -> None:
     handles(function)(handler)
 
 
-for _name in "backward register_hook register_post_accumulate_grad_hook retain_grad detach_".split():
+for _name in [
+    "backward",
+    "register_hook",
+    "register_post_accumulate_grad_hook",
+    "retain_grad",
+    "detach_",
+]:
     _stop(stops.AUTOGRAD, getattr(torch.Tensor, _name))
 for _function in (torch.autograd.backward, torch.autograd.grad):
     _stop(stops.AUTOGRAD, _function)
-for _name in "numpy __array__ __repr__ __format__ __deepcopy__ __reduce_ex__ __contains__".split():
+for _name in [
+    "numpy",
+    "__array__",
+    "__repr__",
+    "__format__",
+    "__deepcopy__",
+    "__reduce_ex__",
+    "__contains__",
+]:
     _stop(stops.TENSOR_VALUE._replace(inspects_stack=True), getattr(torch.Tensor, _name))
-for _name in "pin_memory share_memory_ record_stream untyped_storage storage data_ptr".split():
+for _name in [
+    "pin_memory",
+    "share_memory_",
+    "record_stream",
+    "untyped_storage",
+    "storage",
+    "data_ptr",
+]:
     _stop(stops.UNKNOWN_CALL, getattr(torch.Tensor, _name))
 
 
@@ -137,13 +162,17 @@ def _legacy(r: Recorder, dtype: Any, device: Any, args: Arguments, kwargs: Keywo
         real = inputs.inspect(r, args[0]).real
         usual = (real.dtype, real.device.type) == (dtype, device.type)
     elif len(args) == 1 and type(args[0].real) is not int:
-        usual = isinstance(args[0].real, (list, tuple, range)) or hasattr(type(args[0].real), "__array__")
-        usual = usual and not pure.is_scalar(args[0].real) or type(args[0].real) is range
+        usual = isinstance(args[0].real, (list, tuple, range)) or hasattr(
+            type(args[0].real), "__array__"
+        )
+        usual = (usual and not pure.is_scalar(args[0].real)) or type(args[0].real) is range
     else:
         usual = all(r.type_of(arg) is int for arg in args)
     if kwargs or not usual:
         raise Stop(stops.UNSUPPORTED, "this form of a legacy tensor constructor")
-    return r.run(polyfills.legacy_tensor, Constant(dtype), Constant(device), sequences.new_tuple(args))
+    return r.run(
+        polyfills.legacy_tensor, Constant(dtype), Constant(device), sequences.new_tuple(args)
+    )
 
 
 @handles(*methods("__instancecheck__", tensors.LegacyTensorType))
@@ -154,7 +183,9 @@ def _is_of_legacy_type(r: Recorder, cls: Value, obj: Value, /) -> Value:
 
 
 @handles(torch.autograd.Variable)
-def _variable(r: Recorder, data: Value, /, requires_grad: Value = FALSE, volatile: Value = FALSE) -> Result:
+def _variable(
+    r: Recorder, data: Value, /, requires_grad: Value = FALSE, volatile: Value = FALSE
+) -> Result:
     if pure.literal(r, requires_grad) or not issubclass(r.type_of(data), torch.Tensor):
         raise Stop(stops.AUTOGRAD, "Variable(requires_grad=True)")
     pure.literal(r, volatile)
@@ -212,7 +243,9 @@ def _as_subclass(r: Recorder, tensor: Value, cls: Value, /) -> Value:
 def _make_subclass(r: Recorder, cls: Value, data: Value, require_grad: Value = FALSE, /) -> Value:
     if pure.literal(r, require_grad):
         raise Stop(stops.AUTOGRAD, "making a tensor that requires grad")
-    detached = operations.record(r, "call_method", "detach", tensors.TensorBase.detach, "detach", [data], {})
+    detached = operations.record(
+        r, "call_method", "detach", tensors.TensorBase.detach, "detach", [data], {}
+    )
     return _as_subclass(r, detached, cls)
 
 
@@ -224,7 +257,9 @@ def _apply_function(r: Recorder, cls: Value, /, *args: Value) -> Result:
         raise Stop(stops.AUTOGRAD, f"{r.pin(cls).__name__}.apply")
     setup = r.lookup(r.pin(cls), "setup_context")
     takes_context = setup is None or r.is_object(setup, tensors.DEFAULT_SETUP_CONTEXT)
-    return r.run(polyfills.apply_forward_only, cls, boolean(takes_context), sequences.new_tuple(args))
+    return r.run(
+        polyfills.apply_forward_only, cls, boolean(takes_context), sequences.new_tuple(args)
+    )
 
 
 # Assertions

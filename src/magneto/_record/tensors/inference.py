@@ -37,7 +37,9 @@ class SizeInference:
             for guard in self._torch.take_new_guards():
                 r.pin(self._value(r, guard))
             return [
-                None if shapes.depends_on_values(size) else self._value(r, shapes.expression_of(size))
+                None
+                if shapes.depends_on_values(size)
+                else self._value(r, shapes.expression_of(size))
                 for size in self._inferred[node]
             ]
         except shapes.Inexpressible:
@@ -54,7 +56,9 @@ class SizeInference:
             if len(operands) == 1:
                 self._values[expression] = r.compute(function, *operands)
             else:
-                self._values[expression] = functools.reduce(functools.partial(r.compute, function), operands)
+                self._values[expression] = functools.reduce(
+                    functools.partial(r.compute, function), operands
+                )
         return self._values[expression]
 
     def _infer_ancestors(self, r: Recorder, last: Node) -> None:
@@ -147,7 +151,13 @@ def _sizes_of(result: Any) -> Any:
 def _agrees(found: Any, result: Any) -> bool:
     """The real operation has the last word on whether an inference is right."""
     if type(result) is list:
-        return type(found) is list and len(found) == len(result) and all(map(_agrees, found, result))
+        return (
+            type(found) is list and len(found) == len(result) and all(map(_agrees, found, result))
+        )
     if type(result) is tuple:
         return type(found) is _Shape and _agrees(list(found), list(result[0]))
-    return type(result) is not int or shapes.depends_on_values(found) or shapes.recorded_value(found) == result
+    return (
+        type(result) is not int
+        or shapes.depends_on_values(found)
+        or shapes.recorded_value(found) == result
+    )

@@ -29,7 +29,9 @@ class TensorInput:
         r.guard(steps.TENSOR_IS, value.step, tensors.TensorSpec.of(real, varying))
         self.sizes: list[Value] = list(map(Constant, real.shape))
         for dim in varying:
-            self.sizes[dim] = size = r.read(real.size(dim), steps.SIZE, value.step, dim, required=False)
+            self.sizes[dim] = size = r.read(
+                real.size(dim), steps.SIZE, value.step, dim, required=False
+            )
             size.typed = size.varies = True
         self.node = Node(INPUT, value.step, variance=BY_INPUT_SIZES if varying else FIXED)
         self.node.result = metadata_of(real)
@@ -37,7 +39,9 @@ class TensorInput:
     def _varying_dims(self, r: Recorder, real: torch.Tensor) -> frozenset[int]:
         hints = r.hints
         if hints.dynamic and not self.is_static:
-            return frozenset(dim for dim, size in enumerate(real.shape) if size > 1) | self._seen(r, real)
+            return frozenset(dim for dim, size in enumerate(real.shape) if size > 1) | self._seen(
+                r, real
+            )
         return self._seen(r, real)
 
     def _seen(self, r: Recorder, real: torch.Tensor) -> frozenset[int]:

@@ -12,7 +12,21 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+_ARITHMETIC = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]
 _MIRRORS = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 # The method behind an operator when the tensor is on its left, and when only on its right.
@@ -54,7 +68,9 @@ def is_elementwise(name: str) -> bool:
 # A float can be a run-time input of these too. Elsewhere it might decide a size.
 TAKING_VALUES = _names("full new_full scalar_tensor __setitem__ _assert_scalar")
 # An int decides the rank, the number of results or the device.
-RANK_BY_NUMBER = _names("flatten squeeze squeeze_ unbind tensordot linalg_tensorinv to cuda gradient")
+RANK_BY_NUMBER = _names(
+    "flatten squeeze squeeze_ unbind tensordot linalg_tensorinv to cuda gradient"
+)
 NEVER_VARYING = _names("dim dims axis device")
 # A size decides the rank or the number of results.
 SHAPED_BY_SIZE = _names(

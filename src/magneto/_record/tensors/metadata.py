@@ -12,7 +12,12 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import gets, handles, sets
 from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, operations, overrides, scalars, sizes
-from magneto._record.tensors.operations import SPECIAL_FUNCTIONS, SPECIAL_METHODS, Arguments, Keywords
+from magneto._record.tensors.operations import (
+    SPECIAL_FUNCTIONS,
+    SPECIAL_METHODS,
+    Arguments,
+    Keywords,
+)
 from magneto._record.values import NONE, Constant, Input, Result, Value, reals
 from magneto._torch import tensors
 from magneto._trace import steps
@@ -58,7 +63,9 @@ def _layout(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Valu
             sizes.settle_layout(r, tensor)
         return _answer(r, method, args, kwargs)
     answer = _answer(r, method, args, kwargs)
-    found = r.read(answer.real, steps.CALL, method, *map(r.entry_operand, (*args, *kwargs.values())))
+    found = r.read(
+        answer.real, steps.CALL, method, *map(r.entry_operand, (*args, *kwargs.values()))
+    )
     found.step.keywords = tuple(kwargs)
     return found
 
@@ -106,7 +113,7 @@ def _convert(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Val
     if operations.is_known(r, tensor) and tensor.real.numel() == 1 and not tensor.real.is_complex():
         return _answer(r, method, args, kwargs)
     dtype = tensor.real.dtype
-    if name == "__float__" or name in ("__int__", "__index__") and not dtype.is_floating_point:
+    if name == "__float__" or (name in ("__int__", "__index__") and not dtype.is_floating_point):
         number = scalars.item(r, tensor)
         kind = float if name == "__float__" else int
         return number if type(number.real) is kind else r.compute(kind, number)

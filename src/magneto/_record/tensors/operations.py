@@ -162,9 +162,15 @@ class _Operands:
             return _PYTHON_DTYPES[real]
         if kind is tensors.LegacyTensorType:
             return f"{r.pin(value).__module__}.{real.__name__}"
-        if issubclass(kind, enum.Enum) and (base := next((b for b in (int, float, str) if issubclass(kind, b)), None)):
+        if issubclass(kind, enum.Enum) and (
+            base := next((b for b in (int, float, str) if issubclass(kind, b)), None)
+        ):
             return base.__new__(base, r.pin(value)._value_)
-        if kind.__module__ == "numpy" and pure.is_scalar(real) and self._name not in kinds.FROM_DATA:
+        if (
+            kind.__module__ == "numpy"
+            and pure.is_scalar(real)
+            and self._name not in kinds.FROM_DATA
+        ):
             if real.dtype.kind in "iuf":
                 return r.pin(value).item()
         raise NotAnOperand(value, self._name)
@@ -240,7 +246,10 @@ def _check_result(
     if name in kinds.MOVING_STORAGE and r.graph.shares_with_input(operands.tensors):
         raise Stop(stops.TENSOR_METADATA, name)
     if name.endswith("_") and not name.endswith("__") and not probe.written and not probe.random:
-        if not name.startswith(("dropout", "feature_", "alpha_")) and operands.tensors[0].real.numel():
+        if (
+            not name.startswith(("dropout", "feature_", "alpha_"))
+            and operands.tensors[0].real.numel()
+        ):
             raise Stop(stops.TENSOR_METADATA, name)
     if by_values and r.hints.concrete:
         raise Stop(stops.VALUE_DEPENDENT, name)
@@ -273,7 +282,9 @@ def _note_effects(r: Recorder, probe: dispatch.Probe, known: bool) -> None:
             graph.unknown_storages.add(storage)
 
 
-def _wrap(r: Recorder, name: str, result: Any, node: Node, given: list[Value], known: bool) -> Value:
+def _wrap(
+    r: Recorder, name: str, result: Any, node: Node, given: list[Value], known: bool
+) -> Value:
     if result is None:
         return NONE
     if isinstance(result, torch.Tensor):
@@ -294,7 +305,9 @@ def _wrap(r: Recorder, name: str, result: Any, node: Node, given: list[Value], k
             produced.may_be_operand = True
         return produced
     parts = [
-        NONE if item is None else r.graph.add(r, FUNCTION, operator.getitem, (node, index), {}, node.variance)
+        NONE
+        if item is None
+        else r.graph.add(r, FUNCTION, operator.getitem, (node, index), {}, node.variance)
         for index, item in enumerate(result)
     ]
     items = [

@@ -43,7 +43,9 @@ def overriders(r: Recorder, operands: Iterable[Value], nested: bool = True) -> l
     return found
 
 
-def intercept(r: Recorder, function: Any, args: list[Value], kwargs: dict[str, Value]) -> Result | None:
+def intercept(
+    r: Recorder, function: Any, args: list[Value], kwargs: dict[str, Value]
+) -> Result | None:
     """A frame that gives overrides their turn, or None if there are none."""
     found = overriders(r, (*args, *kwargs.values()))
     by_mode = r.modes.mode_is_active()

@@ -31,7 +31,9 @@ def _snapshot(r: Recorder, tensor: Value) -> Value:
     """The tensor's values of this moment, safe from later writes."""
     if tensor.real.is_meta:
         raise Stop(stops.RAISES, "reading a meta tensor")
-    return _method(r, "clone", _method(r, "detach", tensor) if tensor.real.requires_grad else tensor)
+    return _method(
+        r, "clone", _method(r, "detach", tensor) if tensor.real.requires_grad else tensor
+    )
 
 
 def item(r: Recorder, tensor: Value) -> Value:

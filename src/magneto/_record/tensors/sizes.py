@@ -27,7 +27,8 @@ def of(r: Recorder, tensor: Value) -> list[Value]:
     if node.variance == FIXED:
         return list(map(Constant, tensor.real.shape))
     return [
-        size or Late(tensor.real.size(dim), tensors.TensorBase.size, _as_it_is(tensor), Constant(dim))
+        size
+        or Late(tensor.real.size(dim), tensors.TensorBase.size, _as_it_is(tensor), Constant(dim))
         for dim, size in enumerate(r.graph.infer_sizes(r, node))
     ]
 
@@ -48,7 +49,9 @@ def settle_layout(r: Recorder, tensor: Value) -> None:
         r.graph.specialise(r)
 
 
-def guard_result_structure(r: Recorder, name: str, args: list[Value], kwargs: dict[str, Value]) -> None:
+def guard_result_structure(
+    r: Recorder, name: str, args: list[Value], kwargs: dict[str, Value]
+) -> None:
     """Guards what decides the rank of a squeeze, or into how many parts a tensor is cut."""
     if not args:
         raise Stop(stops.UNSUPPORTED, f"{name} with its tensor as a keyword")
@@ -69,7 +72,9 @@ def guard_result_structure(r: Recorder, name: str, args: list[Value], kwargs: di
     node = inputs.inspect(r, tensor).node
     if node is not None and node.variance == FIXED and not (amount and r.is_varying(amount)):
         return
-    chosen = [pure.literal(r, value) for value in (*rest, *map(kwargs.get, ("dim", "axis"))) if value]
+    chosen = [
+        pure.literal(r, value) for value in (*rest, *map(kwargs.get, ("dim", "axis"))) if value
+    ]
     dims = [dim for each in chosen for dim in (each if isinstance(each, (list, tuple)) else [each])]
     every = of(r, tensor)
     if not all(type(dim) is int and -len(every) <= dim < len(every) for dim in dims) or not every:
@@ -89,10 +94,14 @@ def guard_result_structure(r: Recorder, name: str, args: list[Value], kwargs: di
 
 
 def _divide_up(r: Recorder, total: Value, part: Value) -> Value:
-    return r.compute(operator.neg, r.compute(operator.floordiv, r.compute(operator.neg, total), part))
+    return r.compute(
+        operator.neg, r.compute(operator.floordiv, r.compute(operator.neg, total), part)
+    )
 
 
 def as_size(values: list[Value]) -> Value:
     items = sequences.new_tuple(values)
     real = torch.Size(items.real)
-    return Constant(real) if type(items) is Constant else sequences.new_record(real, torch.Size, items)
+    return (
+        Constant(real) if type(items) is Constant else sequences.new_record(real, torch.Size, items)
+    )

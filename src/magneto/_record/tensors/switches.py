@@ -35,13 +35,27 @@ def _really(function: Any, details: bool, switches: bool) -> None:
     handles(function)(handler)
 
 
-for _function in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_autocast_enabled):
+for _function in (
+    torch.is_grad_enabled,
+    torch.is_inference_mode_enabled,
+    torch.is_autocast_enabled,
+):
     _really(_function, details=False, switches=False)
 _really(ambient.is_any_autocast_enabled, details=False, switches=False)
 _really(ambient.set_grad_enabled, details=False, switches=True)
-for _name in """get_autocast_dtype get_autocast_gpu_dtype get_autocast_cpu_dtype set_autocast_dtype
-    is_autocast_cpu_enabled set_autocast_enabled is_autocast_cache_enabled clear_autocast_cache
-    set_autocast_cache_enabled autocast_increment_nesting autocast_decrement_nesting""".split():
+for _name in [
+    "get_autocast_dtype",
+    "get_autocast_gpu_dtype",
+    "get_autocast_cpu_dtype",
+    "set_autocast_dtype",
+    "is_autocast_cpu_enabled",
+    "set_autocast_enabled",
+    "is_autocast_cache_enabled",
+    "clear_autocast_cache",
+    "set_autocast_cache_enabled",
+    "autocast_increment_nesting",
+    "autocast_decrement_nesting",
+]:
     _really(getattr(torch, _name), details=True, switches=_name.startswith("set"))
 
 
