@@ -5,7 +5,6 @@
 
 from typing import TYPE_CHECKING
 
-from magneto._api import loading as _loading
 from magneto._api.compiling import compile
 from magneto._api.control import reset, stats, wait
 from magneto._api.stored import _load_compiled as _load_compiled

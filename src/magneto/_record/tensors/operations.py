@@ -103,7 +103,7 @@ def try_operator(r: Recorder, function: Any, operands: Arguments) -> Value | Non
         function = kinds.OUT_OF_PLACE.get(function, function)
         if function is operator.pow:  # FX would write a negative base with no brackets
             return None
-    return record(r, FUNCTION, function, function, function.__name__, operands, {})
+    return record(r, FUNCTION, function, function, function.__name__.rstrip("_"), operands, {})
 
 
 class _Operands:
