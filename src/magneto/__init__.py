@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from magneto._api.compiling import compile
 from magneto._api.control import reset, stats, wait
+from magneto._api.marks import mark_dynamic, mark_static, mark_static_address, maybe_mark_dynamic
 from magneto._api.stored import _load_compiled as _load_compiled
-from magneto._errors import GraphBreakError, MagnetoWarning
+from magneto._errors import GraphBreakError, MagnetoWarning, ShapeMarkError
 from magneto._intrinsics import graph_break, is_compiling
 
 __version__ = "0.1.0"
@@ -16,12 +17,17 @@ __version__ = "0.1.0"
 __all__ = [
     "GraphBreakError",
     "MagnetoWarning",
+    "ShapeMarkError",
     "Stats",
     "compile",
     "graph_break",
     "is_compiling",
     "list_backends",
     "lookup_backend",
+    "mark_dynamic",
+    "mark_static",
+    "mark_static_address",
+    "maybe_mark_dynamic",
     "register_backend",
     "reset",
     "stats",

@@ -13,6 +13,12 @@ class GraphBreakError(RuntimeError):
     __module__ = "magneto"
 
 
+class ShapeMarkError(RuntimeError):
+    """A tensor's size, or the code that uses it, contradicts what `mark_dynamic` said."""
+
+    __module__ = "magneto"
+
+
 class MagnetoWarning(UserWarning):
     """Some code runs uncompiled. Its results are not affected."""
 

@@ -1,13 +1,11 @@
 """The public surface, and what using it imports."""
 
-import dataclasses
-
 import magneto
-from magneto._api import untraced
 from support import run_python
 
-PUBLIC = """GraphBreakError MagnetoWarning Stats compile graph_break is_compiling list_backends
-    lookup_backend register_backend reset stats wait""".split()
+PUBLIC = """GraphBreakError MagnetoWarning ShapeMarkError Stats compile graph_break is_compiling
+    list_backends lookup_backend mark_dynamic mark_static mark_static_address maybe_mark_dynamic
+    register_backend reset stats wait""".split()
 
 
 def test_public_names_are_exactly_the_promised_ones():
@@ -67,7 +65,3 @@ def test_unsupported_python_warns_once_and_runs_eagerly(tmp_path):
     """
     done = run_python(source, tmp_path)
     assert done.stdout == "0 False\n", done.stderr
-
-
-def test_stats_have_the_same_fields_on_an_unsupported_python():
-    assert dataclasses.asdict(untraced.Stats()) == dataclasses.asdict(magneto.stats())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -11,6 +12,16 @@ from magneto._interp.frames import Frame
 from magneto._interp.standins import place_of
 from magneto._trace.graph import Scope
 from magneto._trace.steps import Weak
+
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep, "<frozen"
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+def is_library(filename: str) -> bool:
+    """Whether a message should rather point at the line that called this code."""
+    installed = f"{os.sep}site-packages{os.sep}" in filename
+    return filename.startswith(_TORCH) or (filename.startswith(_STANDARD_LIBRARY) and not installed)
 
 
 class Note:

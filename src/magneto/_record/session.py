@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,17 +14,13 @@ from magneto._interp.standins import place_of
 from magneto._record import aliasing, generators, handlers, snapshots, stops
 from magneto._record.escape import Builder
 from magneto._record.recorder import Recorder
+from magneto._record.scopes import is_library
 from magneto._record.stops import Abandon, Leaving, Reason, Stop
 from magneto._record.values import Value
 from magneto._torch import tensors
 from magneto._trace import steps
 from magneto._trace.hints import Hints
 from magneto._trace.segment import Arrival, Break, Leave, Segment
-
-_LIBRARIES = (
-    sysconfig.get_path("stdlib") + os.sep,
-    os.path.dirname(tensors.torch.__file__) + os.sep,
-)
 
 
 @dataclass
@@ -40,6 +34,7 @@ class Recording:
     segment: Segment | None = None
     examples: list[GraphInput] = field(default_factory=list)
     fault: Exception | None = None
+    error: Exception | None = None  # to raise in place of whatever the call would give
     raised_at: tuple[Routine, int] | None = None
 
 
@@ -110,13 +105,7 @@ class _Session:
 
     def _explain(self, reason: Reason, detail: str) -> Break:
         places = [p for frame in self._r.frames if (p := place_of(frame.routine, frame.pc))]
-        installed = f"{os.sep}site-packages{os.sep}"
-        own = [
-            place
-            for place in places
-            if not place.filename.startswith((*_LIBRARIES, "<frozen"))
-            or (installed in place.filename and not place.filename.startswith(_LIBRARIES[1]))
-        ]
+        own = [place for place in places if not is_library(place.filename)]
         place = (own or places or [None])[-1]
         filename, line = (place.filename, place.line) if place else ("<compiled call>", 0)
         cause = reason.cause.format(detail)
@@ -136,9 +125,9 @@ class _Session:
         if not frames and abandon.thrown is NULL:
             outcome = frames, self._machine.result.real, NULL
         r.frames.clear()
-        return Recording(
-            Leave.ABANDON, outcome, reason=reason, fault=abandon.fault, raised_at=abandon.raised_at
-        )
+        recording = Recording(Leave.ABANDON, outcome, reason=reason, raised_at=abandon.raised_at)
+        recording.fault, recording.error = abandon.fault, abandon.error
+        return recording
 
     def _finish(
         self,
@@ -166,6 +155,8 @@ class _Session:
             self._write_segment(recording, [slots for _, slots in frozen], values, keywords)
         except RecursionError:
             pass  # what escapes is nested too deep to rebuild
+        except Abandon as abandon:
+            recording.error = abandon.error
         except Exception as fault:
             recording.fault = fault
         finally:

@@ -81,11 +81,13 @@ class Abandon(Exception):
         fault: Exception | None = None,
         limit: str | None = None,
         raised_at: Any = None,
+        error: Exception | None = None,
     ) -> None:
         self.result = result
         self.thrown = thrown
         self.fault = fault
         self.limit = limit
+        self.error = error  # for the caller, whatever the program would have done
         self.raised_at = raised_at  # the routine and pc of a tensor operation that raised
 
 

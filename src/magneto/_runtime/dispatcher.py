@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from magneto._bytecode.instructions import NULL
-from magneto._runtime.call import Call, Counts
-from magneto._runtime.program import Program, Replay, Settings, Site, root
+from magneto._runtime.call import Call
+from magneto._runtime.program import Counts, Program, Replay, Settings, Site, root
 from magneto._stats import Stats
 from magneto._torch import ambient
 from magneto._trace.checks import MISS

@@ -10,6 +10,7 @@ import torch
 
 from magneto._backends import Backend, GraphInput, NeedsConcreteValues
 from magneto._errors import report_fault
+from magneto._runtime.specialising import with_chosen_sizes
 from magneto._torch import ambient, tensors
 from magneto._trace.segment import Segment
 from magneto._trace.source import GraphFailed
@@ -20,101 +21,116 @@ _UNCOMPILED = "The graph runs uncompiled."
 def graph_key(segment: Segment, examples: Sequence[GraphInput]) -> Hashable:
     """Equal for graphs that can share their compiled code."""
     assert segment.graph is not None
-    described: list[Any] = []
-    for each in examples:
-        spec = None
-        if isinstance(each.example, torch.Tensor):
-            spec = replace(
-                tensors.TensorSpec.of(each.example, frozenset(each.dynamic_dims)), cls=None
-            )  # type: ignore[arg-type]
-        flags = each.requires_grad, each.is_leaf, each.static, each.written, each.is_float
-        described.append((spec, flags, tuple(each.dynamic_dims.items())))
     given = [each for each in examples if isinstance(each.example, torch.Tensor)]
     written = tuple(index for index, each in enumerate(given) if each.written)
-    sharing = tensors.sharing_pattern(written, *(each.example for each in given)) if written else ()
-    return segment.graph.structure(), *described, *sharing, segment.ambient, segment.traits
+    with tensors.no_overrides():
+        inputs = tuple(map(_input_key, examples))
+        sharing = tensors.sharing_pattern(written, *(each.example for each in given))
+    return segment.graph.structure(), inputs, tuple(sharing), segment.ambient, segment.traits
+
+
+def _input_key(described: GraphInput) -> Hashable:
+    example, dims = described.example, described.dynamic_dims
+    is_tensor = isinstance(example, torch.Tensor)
+    spec = tensors.TensorSpec.of(example, frozenset(dims)) if is_tensor else None
+    return replace(described, example=spec, dynamic_dims=tuple(dims.items()))  # type: ignore[arg-type]
+
+
+class _Backup:
+    """What a run of the graph changes, as it was before."""
+
+    def __init__(self, written: list[torch.Tensor], generators: bool, autocast: bool) -> None:
+        self.copies = [(tensor, tensor.detach().clone()) for tensor in written]
+        self._rewind_generators = ambient.save_generators() if generators else None
+        self._autocast = ambient.autocast_details() if autocast else None
+
+    def restore(self) -> None:
+        for tensor, copy in self.copies:
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.copy_(copy)
+        if self._rewind_generators:
+            self._rewind_generators()
+        self.restore_autocast()
+
+    def restore_autocast(self) -> None:
+        if self._autocast:
+            ambient.set_autocast_details(self._autocast)
+
+
+_NO_BACKUP = _Backup([], False, False)
 
 
 class GraphRunner:
-    def __init__(self, segment: Segment, backend: Backend) -> None:
+    def __init__(self, segment: Segment) -> None:
         assert segment.graph is not None
         self._graph = segment.graph
         self._ambient = segment.ambient
         self._traits = segment.traits
-        self._backend_name = backend.name
         self._opens_autocast = any(n.target is ambient.enter_autocast for n in segment.graph.nodes)
         self._compiled: Callable[..., Any]
-        self._is_compiled = False
+        self._backend_name: str | None = None  # None while the graph runs uncompiled
         self._has_run = False
-        self._needs_care = True
+        self._needs_backup = True
 
     def compile(self, backend: Backend, examples: Sequence[GraphInput], may_refuse: bool) -> None:
-        """With `may_refuse`, raises NeedsConcreteValues rather than go uncompiled for that cause."""
+        """If `may_refuse`, NeedsConcreteValues gets out. Any other failure costs only speed."""
         try:
             with ambient.for_compiling(self._ambient):
                 self._compiled = backend.compile(self._graph.to_fx(), examples)
-            self._is_compiled = True
         except Exception as error:
             if may_refuse and isinstance(error, NeedsConcreteValues):
                 raise
             report_fault(f"The backend {backend.name} failed", error, _UNCOMPILED)
             self._compiled = self._graph.to_fx().forward
+            return
+        self._backend_name = backend.name
+        if chosen := self._traits.specialize_on:
+            self._compiled = with_chosen_sizes(
+                self._compiled, self._graph, backend, examples, chosen
+            )
 
     def __call__(self, *inputs: Any) -> Any:
-        rewind = self._save(inputs) if self._needs_care else None
+        backup = self._back_up(inputs) if self._needs_backup else _NO_BACKUP
         try:
             return self._compiled(*inputs)
         except Exception as raised:
             error = raised
-        return self._recover(error, inputs, rewind)
+        except BaseException:
+            backup.restore_autocast()
+            raise
+        return self._recover(error, inputs, backup)
 
-    def _save(self, inputs: Sequence[Any]) -> Callable[[], None]:
-        """On the first run, which may show the backend to be broken, everything is saved."""
+    def _back_up(self, inputs: Sequence[Any]) -> _Backup:
+        """The first run may show the backend to be broken, so before it everything is saved."""
         traits, first = self._traits, not self._has_run
         redraws = traits.may_fail and traits.is_random
-        copies = [
-            (inputs[i], inputs[i].detach().clone())
-            for i in (traits.written if first else traits.saved)
-        ]
-        generators = ambient.save_generators() if first or redraws else None
-        details = ambient.autocast_details() if self._opens_autocast else None
         self._has_run = True
-        self._needs_care = bool(traits.saved or redraws or self._opens_autocast)
+        self._needs_backup = bool(traits.saved or redraws or self._opens_autocast)
+        written = [inputs[index] for index in (traits.written if first else traits.saved)]
+        return _Backup(written, redraws or (first and traits.is_random), self._opens_autocast)
 
-        def rewind() -> None:
-            for tensor, copy in copies:
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.data.copy_(copy)
-            if generators:
-                generators()
-            if details:
-                ambient.set_autocast_details(details)
-
-        rewind.is_whole = len(copies) == len(traits.written)  # type: ignore[attr-defined]
-        return rewind
-
-    def _recover(self, error: Exception, inputs: Sequence[Any], rewind: Any) -> Any:
+    def _recover(self, error: Exception, inputs: Sequence[Any], backup: _Backup) -> Any:
+        """Raises GraphFailed if the program is at fault, so that the segment is run natively."""
         traits = self._traits
-        whole = rewind.is_whole if rewind else not traits.written
-        # An error for a value comes before the writes that were not saved. Any other may not.
-        if not whole and (not traits.may_fail or isinstance(error, torch.OutOfMemoryError)):
-            ambient.restore(self._ambient)
+        # An error for a value comes before any write that was not saved. Another kind may not.
+        for_a_value = traits.may_fail and not isinstance(error, torch.OutOfMemoryError)
+        if len(backup.copies) < len(traits.written) and not for_a_value:
+            backup.restore_autocast()
             raise error
-        self._undo(error, rewind)
-        if not self._is_compiled:
+        self._undo(error, backup)
+        if self._backend_name is None:
             raise GraphFailed
         plain = self._graph.to_fx().forward
         try:
             outputs = plain(*inputs)
         except Exception as again:
-            self._undo(again, rewind)
+            self._undo(again, backup)
             raise GraphFailed from None
-        self._compiled, self._is_compiled = plain, False
-        report_fault(f"Code from the backend {self._backend_name} failed", error, _UNCOMPILED)
+        name, self._backend_name, self._compiled = self._backend_name, None, plain
+        report_fault(f"Code from the backend {name} failed", error, _UNCOMPILED)
         return outputs
 
-    def _undo(self, error: Exception, rewind: Any) -> None:
+    def _undo(self, error: Exception, backup: _Backup) -> None:
         error.__traceback__ = None  # its frames hold the intermediates, and any open inference mode
-        if rewind:
-            rewind()
+        backup.restore()
         ambient.restore(self._ambient)

@@ -5,4 +5,5 @@ RECORDINGS = 24  # calls of one compiled callable that record at one site
 SEGMENTS = 256  # at one site, for all the callables that share it
 SITES = 2000  # in one program
 IDLE_SEGMENTS = 1000  # in a row, with no graph
+CHOSEN_SIZES = 8  # of one graph, that get kernels of their own
 COMPARED_SEGMENTS = 4  # on a miss, to find what changed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -38,8 +39,14 @@ class Replay:
         self.leave = segment.leave
         self.has_graph = graph is not None
         self.compare: Callable[[Any, Any], Any] | None = None
-        self.next_site: Site | None = None  # where its native call's result goes
-        self.successor: Replay | None = None  # what ran there last time
+        self.successor: Replay | None = None  # what ran next, last time
+        self._next_site: Site | None = None
+
+    def next_site(self, program: Program) -> Site:
+        """Where the result of its native call goes."""
+        if self._next_site is None:
+            self._next_site = program.site(self.segment.positions)
+        return self._next_site
 
 
 class Site:
@@ -57,6 +64,20 @@ class Site:
         self.places = [(depth, place) for depth, place in enumerate(places) if place]
 
 
+class Counts:
+    """Of one compiled callable."""
+
+    def __init__(self) -> None:
+        self.calls = self.recordings = self.native_calls = 0
+        self.graphs = self.graph_runs = self.graph_breaks = 0
+        self.recordings_at: Counter[Site] = Counter()
+
+    def freeze(self) -> Stats:
+        replays = self.calls - self.recordings - self.native_calls
+        graphs = self.graphs, self.graph_runs, self.graph_breaks
+        return Stats(self.calls, self.recordings, replays, self.native_calls, *graphs)
+
+
 class Program:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -69,7 +90,7 @@ class Program:
         self.retired = Stats()  # of the compiled callables that are gone
         self.entry = self.site((Position(decode(root.__code__), 0, (1, 2)),), Arrival.NOTHING)
 
-    def site(self, positions: tuple[Position, ...], arrival: Arrival) -> Site:
+    def site(self, positions: tuple[Position, ...], arrival: Arrival = Arrival.RESULT) -> Site:
         key = positions, arrival
         if key not in self.sites:
             hints = Hints(self.lessons, self.settings.fullgraph, self.settings.dynamic)

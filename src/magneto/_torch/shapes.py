@@ -6,6 +6,7 @@ import contextlib
 import logging
 import math
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -59,16 +60,17 @@ class Inexpressible(Exception):
 
 class ShapeInference:
     def __init__(self) -> None:
-        self._env = ShapeEnv(duck_shape=False)
+        self._env = ShapeEnv(duck_shape=False, specialize_zero_one=False)
         self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
         self._guards_taken = 0
         self._symbols = 0
 
     def new_symbol(self, value: int) -> Size:
-        """It is taken to be at least 2."""
+        """It is taken to be at least 1."""
         self._symbols += 1
         source = ConstantSource(f"size{self._symbols}")
         symbol = self._env.create_symbol(value, source, DimDynamic.DYNAMIC)
+        self._env.constrain_symbol_range(symbol, 1, sys.maxsize - 1)
         return self._env.create_symintnode(symbol, hint=value, source=source)
 
     def new_unknown(self) -> Size:
@@ -91,10 +93,18 @@ class ShapeInference:
             log.disabled = was_disabled
 
     def take_new_guards(self) -> list[Any]:
-        """The conditions under which what was inferred since the last call holds."""
+        """The conditions under which what was inferred since the last call holds.
+
+        Torch asks whether a size is 1 in order to broadcast it or to pick strides. Sizes that were
+        taken not to be 1 have been guarded to be equal instead, so the answer is the same for 1.
+        """
         guards = self._env.guards[self._guards_taken :]
         self._guards_taken += len(guards)
-        return [guard.expr for guard in guards]
+        return [guard.expr for guard in guards if not _only_rules_out_one(guard.expr)]
+
+
+def _only_rules_out_one(condition: Any) -> bool:
+    return isinstance(condition, sympy.Ne) and sympy.S.One in condition.args
 
 
 def expression_of(size: Size) -> Any:

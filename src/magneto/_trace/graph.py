@@ -84,10 +84,13 @@ class Graph:
         ]
         return (*calls, *map(number, self.outputs))
 
-    def to_fx(self) -> fx.GraphModule:
+    def to_fx(self, constants: dict[Node, int] | None = None) -> fx.GraphModule:
+        """`constants` are put in the place of some inputs."""
         graph = fx.Graph()
-        made: dict[Node, fx.Node] = {}
+        made: dict[Node, Any] = dict(constants or {})
         for node in self.inputs:
+            if node in made:
+                continue
             made[node] = placeholder = graph.placeholder(_identifier(describe(node.target)))
             placeholder.target = placeholder.name  # FX has made that one unique
         provenance = _Provenance()

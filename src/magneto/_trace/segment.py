@@ -42,12 +42,14 @@ class Break(NamedTuple):
 
 
 class GraphTraits(NamedTuple):
-    """What it takes to undo a run of the graph that raised."""
+    """What it takes to run the graph, and to undo a run that raised."""
 
-    written: tuple[int, ...]  # the inputs that it mutates
-    saved: tuple[int, ...]  # those to copy first, as an operation may raise after the write
-    may_fail: bool  # some operation raises for some values
-    is_random: bool
+    written: tuple[int, ...] = ()  # the inputs that it mutates
+    saved: tuple[int, ...] = ()  # those to copy first, as an operation may raise after the write
+    may_fail: bool = False  # some operation raises for some values
+    is_random: bool = False
+    # Int inputs, each with the values, or predicates of values, that get kernels of their own.
+    specialize_on: tuple[tuple[int, tuple[Any, ...]], ...] = ()
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from magneto._record import stops
 from magneto._record.scopes import current_scope
 from magneto._record.stops import Stop
 from magneto._record.tensors.inputs import TensorInput
+from magneto._record.tensors.promises import DynamicSizes
 from magneto._record.values import Input, Late, Value
 from magneto._torch import ambient, tensors
 from magneto._torch.ambient import Ambient
@@ -53,6 +54,8 @@ class GraphBuilder:
         self.unknown_storages: set[int] = set()  # written with more than constants
         self.last_fallible = -1  # the last node that may raise for some values
         self.is_random = False
+        self.has_varying_sizes = False
+        self.dynamic = DynamicSizes()
         self._entry = self._state = entry[:3]
         self._exits: list[tuple[Any, Node]] = []  # of the blocks that are open in the graph
         self._inference: SizeInference | None = None
@@ -137,11 +140,14 @@ class GraphBuilder:
         raise Stop(stops.TENSOR_VALUE, "a number taken from a tensor")
 
     def infer_sizes(self, r: Recorder, node: Node) -> list[Value | None]:
+        return self._inferring().sizes(r, node)
+
+    def _inferring(self) -> SizeInference:
         if self._inference is None:
             from magneto._record.tensors.inference import SizeInference
 
             self._inference = SizeInference()
-        return self._inference.sizes(r, node)
+        return self._inference
 
     def shares_with_input(self, operands: list[Value]) -> bool:
         sources = (each for each in self.sources.values() if isinstance(each, TensorInput))
@@ -150,6 +156,7 @@ class GraphBuilder:
 
     def specialise(self, r: Recorder) -> None:
         """Guards every size, stride and int that the graph has used to what it is now."""
+        self.dynamic.sizes.clear()  # the need is the recorder's, and no fault of the program
         for source in self.sources.values():
             if isinstance(source, Value):
                 if type(source.real) is int:
@@ -165,7 +172,9 @@ class GraphBuilder:
         self, r: Recorder, outputs: list[Node]
     ) -> tuple[Graph | None, GraphTraits, list[GraphInput]]:
         if not self.nodes:
-            return None, GraphTraits((), (), False, False), []
+            return None, GraphTraits(), []
+        if self.dynamic.sizes:  # an operation may force a size, though Python never read it
+            self._inferring().cover(r, self.nodes)
         self._switch(r, self._entry)
         used: dict[Node, None] = {}
         for node in self.nodes:
@@ -212,7 +221,14 @@ class GraphBuilder:
                 or examples[index].example.nbytes <= _CHEAP_TO_COPY
             )
         )
-        return GraphTraits(written, saved, self.may_fail, self.is_random)
+        chosen = tuple(
+            (examples[index].dynamic_dims[dim], mark.specialize_on)
+            for index, node in enumerate(inputs)
+            if isinstance(source := self.sources[node], TensorInput)
+            for dim, mark in source.marks.items()
+            if mark.specialize_on and dim in examples[index].dynamic_dims
+        )
+        return GraphTraits(written, saved, self.may_fail, self.is_random, chosen)
 
     def _guard_sharing(self, r: Recorder, inputs: list[Node], examples: list[GraphInput]) -> None:
         pairs = [

@@ -34,8 +34,6 @@ class SizeInference:
         """None stands for a size that depends on tensor values."""
         self._infer_ancestors(r, node)
         try:
-            for guard in self._torch.take_new_guards():
-                r.pin(self._value(r, guard))
             return [
                 None
                 if shapes.depends_on_values(size)
@@ -46,6 +44,20 @@ class SizeInference:
             r.graph.specialise(r)
             known = node.variance != BY_VALUES
             return [Constant(size) if known else None for size in node.result[0]]
+
+    def cover(self, r: Recorder, nodes: list[Node]) -> None:
+        for node in list(nodes):
+            self._infer_ancestors(r, node)
+
+    def _guard_assumptions(self, r: Recorder, node: Node) -> None:
+        r.graph.dynamic.blamed = node.scope
+        try:
+            for guard in self._torch.take_new_guards():
+                r.pin(self._value(r, guard))
+        except shapes.Inexpressible:
+            r.graph.specialise(r)
+        finally:
+            r.graph.dynamic.blamed = None
 
     def _value(self, r: Recorder, expression: Any) -> Value:
         if expression not in self._values:
@@ -87,6 +99,7 @@ class SizeInference:
         signature = node.target, repr(map_nodes((node.args, node.kwargs), self._summary))
         if (found := self._by_signature.get(signature)) is None:
             found = self._run(node)
+            self._guard_assumptions(r, node)
         if found is not None and _agrees(found, node.result):
             if node.variance != BY_VALUES:
                 self._by_signature[signature] = found
@@ -97,10 +110,10 @@ class SizeInference:
         return self._unknown(node.result)
 
     def _symbol(self, r: Recorder, number: Value) -> Any:
-        if number.fixed or number.real < 2:  # torch reasons about sizes as if they were at least 2
+        if number.fixed or number.real < 2:  # so small a sample would settle too much
             return r.pin(number)
         if number not in self._by_signature:
-            r.pin(r.compute(operator.ge, number, Constant(2)))
+            r.pin(r.compute(operator.ge, number, Constant(1)))
             self._by_signature[number] = symbol = self._torch.new_symbol(number.real)
             self._values[shapes.original_symbol(symbol)] = number
         return self._by_signature[number]

@@ -8,8 +8,9 @@ import torch
 
 from magneto._record import stops
 from magneto._record.stops import Stop
+from magneto._record.tensors import promises
 from magneto._record.values import Constant, Input, Value
-from magneto._torch import tensors
+from magneto._torch import marks, tensors
 from magneto._trace import steps
 from magneto._trace.graph import BY_INPUT_SIZES, FIXED, INPUT, Node
 from magneto._trace.naming import is_module_member, path_of
@@ -21,34 +22,37 @@ if TYPE_CHECKING:
 class TensorInput:
     def __init__(self, r: Recorder, value: Input) -> None:
         real, self.step = value.real, value.step
-        self.is_parameter = isinstance(real, torch.nn.Parameter)
-        self.is_static = self.is_parameter or is_module_member(value.step)
+        self.is_parameter = issubclass(type(real), torch.nn.Parameter)
+        is_member = self.is_parameter or is_module_member(value.step)
+        self.is_static = is_member or marks.has_static_address(real)
         self.requires_grad, self.is_leaf = real.requires_grad, real.is_leaf
         self.example = torch.Tensor.detach(real)  # as it is now, whatever is done to it later
+        self.marks = {} if self.is_parameter else marks.marks_of(real)
         varying = frozenset() if self.is_parameter else self._varying_dims(r, real)
         r.guard(steps.TENSOR_IS, value.step, tensors.TensorSpec.of(real, varying))
+        if varying:
+            r.graph.has_varying_sizes = True
+            r.guard(steps.CALL, marks.is_within_marks, value.step)
         self.sizes: list[Value] = list(map(Constant, real.shape))
         for dim in varying:
-            self.sizes[dim] = size = r.read(
-                real.size(dim), steps.SIZE, value.step, dim, required=False
-            )
+            size = r.read(real.size(dim), steps.SIZE, value.step, dim, required=False)
             size.typed = size.varies = True
+            self.sizes[dim] = size
+        for dim, mark in self.marks.items():
+            if mark.kind == marks.DYNAMIC:
+                promises.check_range(r, value, dim, mark)
+                r.graph.dynamic.sizes.add(self.sizes[dim])
+                r.on_pin = r.graph.dynamic.notice_pin
         self.node = Node(INPUT, value.step, variance=BY_INPUT_SIZES if varying else FIXED)
         self.node.result = metadata_of(real)
 
     def _varying_dims(self, r: Recorder, real: torch.Tensor) -> frozenset[int]:
         hints = r.hints
+        dims = set(hints.varying_dims.get(path_of(self.step), ()) if hints.varying_dims else ())
         if hints.dynamic and not self.is_static:
-            return frozenset(dim for dim, size in enumerate(real.shape) if size > 1) | self._seen(
-                r, real
-            )
-        return self._seen(r, real)
-
-    def _seen(self, r: Recorder, real: torch.Tensor) -> frozenset[int]:
-        if not r.hints.varying_dims:
-            return frozenset()
-        seen = r.hints.varying_dims.get(path_of(self.step), ())
-        return frozenset(dim for dim in seen if dim < real.ndim)
+            dims |= {dim for dim, size in enumerate(real.shape) if size > 1}
+        dims = (dims | self.marks.keys()) & set(range(real.ndim))
+        return frozenset(dims - {d for d, mark in self.marks.items() if mark.kind == marks.STATIC})
 
 
 def metadata_of(tensor: torch.Tensor) -> tuple[Any, ...]:

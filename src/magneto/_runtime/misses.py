@@ -1,0 +1,168 @@
+"""When no trace fits: whether to record, and what becomes of the recording."""
+
+from __future__ import annotations
+
+import linecache
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from magneto._backends import NeedsConcreteValues
+from magneto._bytecode.instructions import NULL
+from magneto._errors import GraphBreakError, report_fault, warn_once
+from magneto._interp.standins import call_from
+from magneto._runtime import limits
+from magneto._runtime.generalising import learn_from_miss
+from magneto._runtime.graphs import GraphRunner, graph_key
+from magneto._runtime.program import Counts, Program, Replay, Site
+from magneto._runtime.progress import Finished, Progress, finish, unwind
+from magneto._trace.segment import Break, Leave
+
+if TYPE_CHECKING:
+    from magneto._record.session import Recording
+
+NATIVELY = "This code runs uncompiled."
+
+
+def may_record(call: Progress, counts: Counts, is_first_visit: bool) -> bool:
+    site = call.site
+    if not site.recordings and len(call.program.sites) > limits.SITES:
+        site.is_native = True
+        warn_of_limit(call, f"it breaks at over {limits.SITES} places")
+        return False
+    too_many_calls = is_first_visit and counts.recordings_at[site] >= limits.RECORDINGS
+    if not too_many_calls and site.recordings < limits.SEGMENTS:
+        return True
+    if not site.is_full:
+        site.is_full = True
+        changed = ", ".join(_compare(call)[:3])
+        cause = "it has been recorded too often"
+        warn_of_limit(call, f"{cause}, as {changed} changed" if changed else cause)
+    return False
+
+
+def warn_of_limit(call: Progress, cause: str) -> None:
+    if call.site.places:
+        place = call.site.places[-1][1]
+        where = f"{place.name} ({place.filename}:{place.line})"
+    else:
+        callee = call.frames[0][3]
+        where = getattr(callee, "__qualname__", type(callee).__name__)
+    _warn(call.program, where, cause)
+
+
+def _warn(program: Program, where: str, cause: str) -> None:
+    warn_once((id(program), cause), f"Magneto runs {where} uncompiled: {cause}.")
+
+
+def _compare(call: Progress) -> list[str]:
+    try:
+        return learn_from_miss(call.site, call.frames, call.given)
+    except Exception as fault:
+        report_fault("Magneto failed to compare two calls", fault, "It may record more often.")
+        return []
+
+
+def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay | None]:
+    """Runs the next segment while recording it, and leaves the call standing at its end."""
+    from magneto._record import session  # a call that only replays never loads the recorder
+
+    site = call.site
+    _compare(call)
+    site.recordings += 1
+    patience = min(len(site.replays), counts.recordings_at[site] - 1)
+    site.hints.impatient = patience >= limits.PATIENT_RECORDINGS and not site.hints.fullgraph
+    recording = session.record(site.positions, call.frames, site.arrival, call.given, site.hints)
+    if recording.leave is Leave.ABANDON:
+        _abandon(call, recording)
+    call.stand_at(recording.leave, recording.positions, recording.outcome)
+    recording.outcome = None
+    if recording.error:
+        raise recording.error
+    if recording.reason and site.hints.fullgraph:
+        _refuse_break(call, recording.leave, recording.reason)
+    counts.graph_breaks += recording.reason is not None
+    return recording.leave, recording.reason, _publish(call.program, site, counts, recording)
+
+
+def _abandon(call: Progress, recording: Recording) -> NoReturn:
+    frames, result, thrown = recording.outcome
+    call.frames, call.given, recording.outcome = (), None, None
+    try:
+        if recording.error:
+            raise recording.error
+        if recording.fault:
+            _give_up(call.site, "Magneto failed while recording", recording.fault)
+        elif reason := recording.reason:
+            if call.site.hints.fullgraph:
+                raise GraphBreakError(_explanation(reason))
+            _warn(call.program, f"{reason.filename}:{reason.line}", reason.cause)
+    except Exception:
+        unwind(frames)
+        raise
+    try:
+        finish(frames, result, thrown)
+    except Finished as finished:
+        if recording.raised_at and finished.error is NULL:  # the program expects the error
+            call.program.lessons.raising_operations.add(recording.raised_at)
+        raise
+
+
+def _refuse_break(call: Progress, leave: Leave, reason: Break) -> NoReturn:
+    if reason.kind == "raises" and leave is Leave.CALL:
+        # If the program's own error gets out, that is the one to see.
+        outcome: tuple[Any, Any]
+        try:
+            outcome = call_from((), None, *call.take_given()), NULL
+        except Exception as error:
+            outcome = NULL, error
+        try:
+            call.finish_natively(*outcome)
+        except Finished as finished:
+            if finished.error is not NULL:
+                raise
+    raise GraphBreakError(_explanation(reason))
+
+
+def _explanation(reason: Break) -> str:
+    source = linecache.getline(reason.filename, reason.line).strip()
+    return (
+        f"fullgraph=True, but the graph breaks: {reason.cause}.\n"
+        f'  File "{reason.filename}", line {reason.line}\n'
+        f"    {source}\n"
+        f"{reason.remedy} Or compile without fullgraph=True, which makes a break harmless."
+    )
+
+
+def _publish(program: Program, site: Site, counts: Counts, recording: Recording) -> Replay | None:
+    segment = recording.segment
+    try:
+        if recording.fault:
+            raise recording.fault
+        key = graph_key(segment, recording.examples) if segment and segment.graph else None
+    except Exception as fault:
+        _give_up(site, "Magneto failed to make a trace", fault)
+        return None
+    if segment is None:
+        return None
+    runner = program.graphs.get(key)
+    if segment.graph and runner is None:
+        runner = GraphRunner(segment)
+        counts.graphs += 1
+        may_refuse = not (site.hints.concrete or site.hints.fullgraph)
+        try:
+            runner.compile(program.settings.backend, recording.examples, may_refuse)
+        except NeedsConcreteValues:
+            site.hints.concrete = True
+            return None
+        program.graphs[key] = runner
+    try:
+        replay = Replay(segment, runner)
+    except Exception as fault:
+        _give_up(site, "Magneto failed to make a trace", fault)
+        return None
+    site.replays = (replay, *site.replays)
+    return replay
+
+
+def _give_up(site: Site, what: str, fault: Exception) -> None:
+    report_fault(what, fault, NATIVELY)
+    site.is_native = True
