@@ -199,6 +199,9 @@ class Interpreter:
         if exception is not self.chained:  # CPython has chained what native code raised
             standins.set_context(exception, context)
 
+    def set_outer_context(self, exception):
+        pass
+
     def add_traceback(self, exception, frame):
         self.chained = None
         if place := standins.place_of(frame.routine, frame.pc):

@@ -268,3 +268,16 @@ def type_name(cls: type) -> str:
     if cls.__flags__ & IMMUTABLE_TYPE_FLAG and cls.__module__ != "builtins":
         return f"{cls.__module__}.{cls.__name__}"
     return cls.__name__
+
+
+def report_unraisable(error: Exception) -> None:
+    """Has CPython pass the error to `sys.unraisablehook`."""
+
+    def raising() -> Any:
+        try:
+            yield
+        finally:
+            raise error
+
+    dropped = raising()
+    next(dropped)

@@ -14,6 +14,7 @@ from magneto._bytecode.primitives import (
     claims_iteration,
     exception_matches,
     is_exception_class,
+    report_unraisable,
     special_method,
     type_name,
 )
@@ -105,8 +106,13 @@ def send_to(delegate: Any, value: Any) -> tuple[bool, Any]:
 def throw_into(delegate: Any, exception: BaseException) -> tuple[bool, Any]:
     """Like `send_to`, for an exception thrown into a generator that is in a `yield from`."""
     if isinstance(exception, GeneratorExit):
-        if hasattr(delegate, "close"):
-            delegate.close()
+        try:
+            close = getattr(delegate, "close", None)
+        except Exception as error:
+            close = None
+            report_unraisable(error)
+        if close is not None:
+            close()
     elif hasattr(delegate, "throw"):
         try:
             return False, delegate.throw(exception)

@@ -89,12 +89,14 @@ def write_locations(
     return bytes(table)
 
 
-def relocate(code: CodeType, filename: str, name: str, qualname: str, line: int) -> CodeType:
+def relocate(
+    code: CodeType, filename: str, name: str, qualname: str, line: int, first_line: int = 0
+) -> CodeType:
     """A copy of the code that claims to be all on one line of another function."""
     return code.replace(
         co_filename=filename,
         co_name=name,
         co_qualname=qualname,
-        co_firstlineno=line,
-        co_linetable=write_locations(len(code.co_code), 0),
+        co_firstlineno=first_line or line,
+        co_linetable=write_locations(len(code.co_code), line - (first_line or line)),
     )

@@ -21,6 +21,7 @@ from magneto._interp.standins import drop_entries
 RUNNING: Final = Marker("RUNNING")  # its frame is on an interpreter's stack
 FINISHED: Final = Marker("FINISHED")
 NATIVE: Final = Marker("NATIVE")  # `slots` holds just the native generator
+_WHILE_RUNNING: Final = {"gi_running": True, "gi_suspended": False, "gi_yieldfrom": None}
 
 
 class GeneratorState:
@@ -106,3 +107,19 @@ def _resumer(state: GeneratorState, throwing: bool, value: Any) -> Any:
 
 def _refuse(value: Any) -> None:
     raise ValueError("generator already executing")
+
+
+def attribute(generator: Any, name: str) -> Any:
+    """A `gi_` attribute as the generator that the proxy stands for has it."""
+    state = state_of(generator)
+    if state is None:
+        return getattr(generator, name)
+    position = state.position
+    if position is RUNNING and name in _WHILE_RUNNING:
+        return _WHILE_RUNNING[name]
+    if isinstance(position, Position):
+        native = native_generator(Frame.unflatten(position.routine, position.pc, state.slots))
+        state.position, state.slots = NATIVE, (native,)
+    elif position is FINISHED:
+        generator.close()
+    return getattr(state.slots[0] if state.position is NATIVE else generator, name)

@@ -184,9 +184,13 @@ class _Stepper:
         if id(exception) != self._chained:
             set_context(exception, context)
 
+    def set_outer_context(self, exception: BaseException) -> None:
+        pass  # the stepping machine already counts what its callers handle
+
     def add_traceback(self, exception: BaseException, frame: Frame[Any]) -> None:
         if place := place_of(frame.routine, frame.pc):
-            BaseException.with_traceback(exception, add_frame(exception.__traceback__, place))
+            entry = add_frame(exception.__traceback__, place, frame.function.__globals__)
+            BaseException.with_traceback(exception, entry)
 
     def generator_returned(self, frame: Frame[Any], result: Any) -> StopIteration:
         return StopIteration() if result is None else StopIteration(result)

@@ -44,6 +44,9 @@ class Domain(Protocol[V]):
     def new_cell(self, contents: V) -> V: ...
     def new_error(self, error: BaseException) -> V: ...
     def set_context(self, exception: V, context: V) -> None: ...
+    def set_outer_context(self, exception: V) -> None:
+        """It is raised while no frame of this machine handles an exception."""
+
     def add_traceback(self, exception: V, frame: Frame[V]) -> None: ...
     def loop(self, frame: Frame[V]) -> None:
         """The frame is about to jump backward."""
@@ -98,6 +101,8 @@ class Machine(Generic[V]):
         domain, frames = self.domain, self.frames
         if fresh and (context := self.handled_exception()) is not NULL:
             domain.set_context(exception, context)
+        elif fresh:
+            domain.set_outer_context(exception)
         while frames:
             frame = frames[-1]
             if not traced:
@@ -214,13 +219,13 @@ class Machine(Generic[V]):
         if exception is NULL:
             return
         op, delegation = frame.routine.instructions[frame.pc][:2]
+        if frame.handled is not NULL:
+            self.domain.set_context(exception, frame.handled)
         if op == ops.YIELD and delegation is not None:
             frame.stack.append(exception)
             frame.pc = delegation
-            return
-        if frame.handled is not NULL:
-            self.domain.set_context(exception, frame.handled)
-        self.throw(exception)
+        else:
+            self.throw(exception)
 
     def _leave(self, frame: Frame[V], op: int, arg: Any) -> None:
         """Runs an instruction that sends control out of the frame, or to one of its handlers."""

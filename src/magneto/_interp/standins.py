@@ -23,6 +23,7 @@ class Place(NamedTuple):
     name: str
     qualname: str
     line: int
+    first_line: int = 0  # of the function
 
 
 def _call_template(fn: Any, args: Any, kwargs: Any) -> Any:
@@ -47,7 +48,8 @@ def place_of(routine: Routine, pc: int) -> Place | None:
     code = routine.code
     if is_hidden(code):
         return None
-    return Place(code.co_filename, code.co_name, code.co_qualname, routine.instructions[pc].line)
+    line = routine.instructions[pc].line
+    return Place(code.co_filename, code.co_name, code.co_qualname, line, code.co_firstlineno)
 
 
 @lru_cache(maxsize=4096)
@@ -56,8 +58,8 @@ def _calling_code(place: Place) -> CodeType:
 
 
 @lru_cache(maxsize=4096)
-def _frame_maker(place: Place) -> Any:
-    return FunctionType(relocate(_frame_template.__code__, *place), {})
+def _frame_code(place: Place) -> CodeType:
+    return relocate(_frame_template.__code__, *place)
 
 
 def call_from(
@@ -111,9 +113,12 @@ def drop_hidden_entries(exception: BaseException) -> None:
         drop_entries(exception, 1)
 
 
-def add_frame(traceback: TracebackType | None, place: Place) -> TracebackType:
+def add_frame(
+    traceback: TracebackType | None, place: Place, namespace: dict[str, Any] | None = None
+) -> TracebackType:
     """A new outermost entry. Its frame has never run, so it keeps no caller alive."""
-    return TracebackType(traceback, _frame_maker(place)().gi_frame, 0, place.line)
+    frame = FunctionType(_frame_code(place), namespace or {})().gi_frame
+    return TracebackType(traceback, frame, 0, place.line)
 
 
 def raise_unchanged(exception: BaseException) -> NoReturn:  # type: ignore[misc]

@@ -25,6 +25,7 @@ CachedFunction = type(functools.cache(print))
 InstanceMethod = type(vars(ambient.InferenceGuard)["__enter__"])
 _TupleGetter = type(collections.namedtuple("_", "field").field)  # type: ignore[attr-defined]
 _FIELD_TYPES = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_BOUND_AS_IS = (types.FunctionType, CachedFunction, type)  # by `classmethod`, on every version
 _NOT_DATA = frozenset({types.FunctionType, staticmethod, classmethod, *C_METHOD_TYPES})
 # Their C getters and setters only load and store.
 _PLAIN_OWNERS = (types.FunctionType, types.CellType, BaseException, collections.deque, OSError)
@@ -50,23 +51,35 @@ def _is_generic(method: Any, slot: int) -> bool:
     return owner is threading.local or bool(_slot_of(owner, slot) == _slot_of(object, slot))
 
 
+def _is_slot(method: Any, name: str) -> bool:
+    return type(method) is types.WrapperDescriptorType and method.__name__ == name
+
+
+def _special_getter(method: Value, obj: Value, name: str, *args: Value) -> _Getter:
+    """A call of a method that was found on the object's type, whatever way it binds."""
+    if type(method.real) is types.FunctionType:
+        return _Getter(method, [obj, *args])
+    rest = sequences.new_tuple(args), tables.new_namespace({})
+    return _Getter(Constant(protocols.call_special), [obj, Constant(name), *rest])
+
+
 def get(r: Recorder, obj: Value, name: str, default: Value | None = None) -> Result:
     cls = r.type_of(obj)
     getattribute = r.lookup(cls, "__getattribute__")
     assert getattribute is not None
     found: Any
-    if type(getattribute.real) is types.WrapperDescriptorType:
+    if _is_slot(getattribute.real, "__getattribute__"):
         found = _find_natively(r, getattribute.real, obj, cls, name)
         if found is not None and type(found) is not _Getter:
             return found  # type: ignore[no-any-return]
     else:
-        found = _Getter(getattribute, [obj, Constant(name)])
+        found = _special_getter(getattribute, obj, "__getattribute__", Constant(name))
     fallback = r.lookup(cls, "__getattr__")
     if found is None and fallback is not None:
         if fallback.real is modules.GETATTR and r.pin(fallback):
             if member := module_member(r, obj, name) or default:
                 return member
-        found, fallback = _Getter(fallback, [obj, Constant(name)]), None
+        found, fallback = _Getter(Constant(protocols.fall_back), [obj, Constant(name)]), None
     if found is None:
         return default or r.fail(getattr, obj, Constant(name))
     if default is not None:
@@ -86,7 +99,7 @@ def get_natively(r: Recorder, method: Any, obj: Value, name: str) -> Result:
 
 
 def _resolve(r: Recorder, found: Any) -> Result:
-    return r.call(found.callee, found.args, {}) if type(found) is _Getter else found
+    return r.call(found.callee, found.args, {}) if type(found) is _Getter else found  # type: ignore[no-any-return]
 
 
 def _find_natively(r: Recorder, method: Any, obj: Value, cls: type, name: str) -> Any:
@@ -165,7 +178,10 @@ def describe(r: Recorder, attribute: Value, obj: Value | None, cls: type) -> Res
 def _describe(r: Recorder, attribute: Value, obj: Value | None, cls: type) -> Any:
     kind = r.type_of(attribute)
     if kind is types.ClassMethodDescriptorType:
+        _check_owner(attribute, cls)
         return bound(attribute, Constant(cls))
+    if obj is not None and (kind in C_METHOD_TYPES or kind in _FIELD_TYPES):
+        _check_owner(attribute, type(obj.real))
     if kind is types.FunctionType or kind in C_METHOD_TYPES or kind is CachedFunction:
         return attribute if obj is None else bound(attribute, obj)
     if kind is InstanceMethod:  # pybind11's methods
@@ -175,8 +191,11 @@ def _describe(r: Recorder, attribute: Value, obj: Value | None, cls: type) -> An
         return fields.read(r, attribute, kind, "__func__")
     if kind is classmethod:
         function = fields.read(r, attribute, kind, "__func__")
-        if function and r.type_of(function) is not property:
-            return bound(function, Constant(cls))
+        if function and (
+            r.type_of(function) in _BOUND_AS_IS or not r.lookup(type(function.real), "__get__")
+        ):
+            if callable(function.real):
+                return bound(function, Constant(cls))
     elif obj is None and kind in (property, _TupleGetter, *_FIELD_TYPES):
         return attribute
     elif obj is not None and kind is property:
@@ -190,6 +209,11 @@ def _describe(r: Recorder, attribute: Value, obj: Value | None, cls: type) -> An
         return _read_field(r, attribute, obj)
     getter = r.lookup(kind, "__get__")
     return attribute if getter is None else _Getter(getter, [attribute, obj or NONE, Constant(cls)])
+
+
+def _check_owner(descriptor: Value, cls: type) -> None:
+    if not type.__subclasscheck__(descriptor.real.__objclass__, cls):
+        raise Stop(stops.RAISES, "a descriptor of another class")
 
 
 def _index(getter: Any) -> int:
@@ -208,6 +232,8 @@ def _identify(r: Recorder, descriptor: Value) -> tuple[type, str]:
 
 def _read_field(r: Recorder, descriptor: Value, obj: Value) -> Any:
     owner, name = _identify(r, descriptor)
+    if type(obj) is Bound and name == "__self__":
+        return obj.args[1]
     if handler := GETTERS.get(id(descriptor.real)):
         return handler(r, obj)
     if name == "__dict__":
@@ -297,9 +323,10 @@ def assign(r: Recorder, obj: Value, name: str, value: Value | None) -> Result:
     arguments = [Constant(name)] if value is None else [Constant(name), value]
     method = r.lookup(r.type_of(obj), hook)
     assert method is not None
-    if type(method.real) is types.WrapperDescriptorType:
+    if _is_slot(method.real, hook):
         return assign_natively(r, method.real, obj, name, value)
-    return r.run(protocols.call_for_effect, method, sequences.new_tuple([obj, *arguments]))
+    call = _special_getter(method, obj, hook, *arguments)
+    return r.run(protocols.call_for_effect, call.callee, sequences.new_tuple(call.args))
 
 
 def assign_natively(r: Recorder, method: Any, obj: Value, name: str, value: Value | None) -> Result:
@@ -333,6 +360,7 @@ def assign_natively(r: Recorder, method: Any, obj: Value, name: str, value: Valu
 
 
 def write_field(r: Recorder, descriptor: Value, obj: Value, value: Value | None) -> Result:
+    _check_owner(descriptor, type(obj.real))
     owner, name = _identify(r, descriptor)
     if (handler := SETTERS.get(id(descriptor.real))) and value is not None:
         return handler(r, obj, value)

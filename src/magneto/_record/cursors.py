@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
 
+class Unbuildable(RecursionError):
+    """No replay can make this iterator, so like one that nests too deep the segment is not kept."""
+
+
 class Cursor:
     """Follows a real iterator, which `advance` moves in step with it."""
 
@@ -96,7 +100,12 @@ class OverTable(Cursor):
         return entry_part(r, self._table, self._keys[self._taken - 1], self._part)
 
     def recipe(self) -> tuple[Any, ...]:
-        if self._table.base in (set, frozenset):  # built anew, it may have another order
+        if self._taken > len(self._keys):
+            return effects.exhausted, self._start
+        if self._table.version != self._version:
+            raise Unbuildable
+        if self._table.base in (set, frozenset) and self._table.step is None:
+            # Built anew, the set may have another order.
             return iter, sequences.new_list(self._keys[self._taken :])
         return effects.skip, self._start, Constant(self._taken)
 

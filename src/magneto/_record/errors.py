@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from types import FunctionType
 from typing import TYPE_CHECKING
 
 from magneto._interp import standins
 from magneto._interp.frames import Frame
 from magneto._record import fields, sequences
 from magneto._record.values import NONE, Constant, Made, Value
+from magneto._trace import steps
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -47,6 +50,15 @@ def leaving_generator(r: Recorder, exception: Value) -> Value:
     return error
 
 
+def set_outer_context(r: Recorder, exception: Value) -> None:
+    """For an exception that is raised while no interpreted frame handles one."""
+    context = handled_by_caller(r)
+    if isinstance(exception, Made) and "__context__" not in (exception.written or ()):
+        fields.write(r, exception, BaseException, "__context__", context)  # None or not
+    elif not r.is_object(context, None):
+        set_context(r, exception, context)
+
+
 def set_context(r: Recorder, exception: Value, context: Value) -> None:
     if r.is_same(exception, context):
         return
@@ -66,6 +78,14 @@ def set_context(r: Recorder, exception: Value, context: Value) -> None:
 def add_traceback(r: Recorder, exception: Value, frame: Frame[Value]) -> None:
     if place := standins.place_of(frame.routine, frame.pc):
         inner = fields.read(r, exception, BaseException, "__traceback__") or NONE
-        real = standins.add_frame(inner.real, place)
-        entry = Made(real, standins.add_frame, inner, Constant(place))
+        namespace = fields.read(r, frame.function, FunctionType, "__globals__") or NONE
+        real = standins.add_frame(inner.real, place, namespace.real)
+        entry = Made(real, standins.add_frame, inner, Constant(place), namespace)
         fields.write(r, exception, BaseException, "__traceback__", entry)
+
+
+def handled_by_caller(r: Recorder) -> Value:
+    """The exception, or None, that was being handled when the compiled call began."""
+    if sys.exception not in r.memo:
+        r.memo[sys.exception] = r.read(sys.exception(), steps.CALL, sys.exception, required=False)
+    return r.memo[sys.exception]  # type: ignore[no-any-return]

@@ -11,6 +11,7 @@ from magneto._record.stops import Stop, name_of
 from magneto._record.values import (
     LITERAL_TYPES,
     SINGLETON_TYPES,
+    TRUE,
     Constant,
     Input,
     Made,
@@ -30,11 +31,13 @@ def read(r: Recorder, obj: Value, owner: type, name: str) -> Value | None:
         return obj.fields[name]  # type: ignore[no-any-return]
     real = effects.read_field(owner, name, obj.real)
     found: Value | None
-    if type(obj) is Input or (isinstance(obj.real, type) and not is_immutable_class(obj.real)):
+    if type(obj) is Input or (
+        issubclass(type(obj.real), type) and not is_immutable_class(obj.real)
+    ):
         found = _read_outside(r, obj, owner, name, real)
     elif real is ABSENT:
         return None
-    elif type(obj) is Constant or type(real) in LITERAL_TYPES or type(real) in SINGLETON_TYPES:
+    elif type(obj) is Constant or _is_literal(real):
         # What a new object holds other than constants was given to it, and so is in `fields`.
         return Constant(real)
     else:
@@ -44,10 +47,15 @@ def read(r: Recorder, obj: Value, owner: type, name: str) -> Value | None:
     return found
 
 
+def _is_literal(real: Any) -> bool:
+    kind = type(real)
+    return kind in LITERAL_TYPES or kind in SINGLETON_TYPES or (kind is tuple and not real)
+
+
 def _read_outside(r: Recorder, obj: Value, owner: type, name: str, real: Any) -> Value | None:
     kind, operand = type(obj.real), r.entry_operand(obj)
     direct = is_immutable_class(kind) and inherited(kind, name) is namespace_of(owner)[name]
-    if direct and real is not ABSENT and not isinstance(obj.real, type):
+    if direct and real is not ABSENT and not issubclass(kind, type):
         if name == "__globals__":
             return r.read(real, steps.GLOBALS, operand, required=False)
         return r.read(real, steps.ATTRIBUTE, operand, steps.Name(name))
@@ -67,8 +75,11 @@ def write(r: Recorder, obj: Value, owner: type, name: str, value: Value | None) 
     except (AttributeError, TypeError, ValueError):
         raise Stop(stops.RAISES, f"setting {owner.__name__}.{name}") from None
     _remember(r, obj, owner, name, value)
+    if owner is BaseException and name == "__cause__":
+        _remember(r, obj, owner, "__suppress_context__", TRUE)
     if isinstance(obj, Made):
-        obj.written = {**(obj.written or {}), name: owner}
+        earlier = {key: cls for key, cls in (obj.written or {}).items() if key != name}
+        obj.written = {**earlier, name: owner}  # in order, since one field can affect another
     else:
         r.written_fields.add((owner, name))
         r.effect(effects.write_field, Constant(owner), Constant(name), obj, given)

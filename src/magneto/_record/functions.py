@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from magneto._bytecode.decode import decode
 from magneto._bytecode.instructions import NULL, Routine
@@ -15,7 +16,7 @@ from magneto._interp.standins import place_of
 from magneto._record import attributes, fields, sequences, stops, tables
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import operations
-from magneto._record.values import Constant, Input, Result, Value
+from magneto._record.values import Constant, Handler, Input, Result, Value
 from magneto._torch import dispatch, tensors
 from magneto._trace import steps
 
@@ -23,68 +24,35 @@ if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
 # Code that works through state of its own, or has no tensor work to find, is called whole.
-_NATIVE_PACKAGES = tuple(
-    f"{name}."
-    for name in [
-        "asyncio",
-        "concurrent",
-        "importlib",
-        "_frozen_importlib",
-        "_frozen_importlib_external",
-        "linecache",
-        "logging",
-        "multiprocessing",
-        "pdb",
-        "pickle",
-        "queue",
-        "re",
-        "subprocess",
-        "threading",
-        "traceback",
-        "unittest",
-        "doctest",
-        "warnings",
-        "_py_warnings",
-        "numpy",
-        "pandas",
-        "matplotlib",
-        "PIL",
-        "scipy",
-        "sklearn",
-        "sympy",
-        "tqdm",
-        "torch._dynamo",
-        "torch._export",
-        "torch._functorch",
-        "torch._higher_order_ops",
-        "torch._inductor",
-        "torch._library",
-        "torch._subclasses",
-        "torch._tensor_str",
-        "torch.autograd.profiler",
-        "torch.cuda",
-        "torch.distributed.distributed_c10d",
-        "torch.export",
-        "torch.fx.graph",
-        "torch.fx._symbolic_trace",
-        "torch.jit._trace",
-        "torch.profiler",
-        "torch.random",
-        "torch.serialization",
-        "torch.storage",
-        "torch.utils.checkpoint",
-        "torch.utils.data",
-        "torch.utils._python_dispatch",
-    ]
-)
+_NATIVE_NAMES = """
+    asyncio concurrent doctest importlib _frozen_importlib _frozen_importlib_external linecache
+    logging multiprocessing pdb pickle queue re subprocess threading traceback unittest warnings
+    _py_warnings matplotlib numpy pandas PIL scipy sklearn sympy tqdm
+    torch._dynamo torch._export torch._functorch torch._higher_order_ops torch._inductor
+    torch._library torch._subclasses torch._tensor_str torch.autograd.profiler torch.cuda
+    torch.distributed.distributed_c10d torch.export torch.fx.graph torch.fx._symbolic_trace
+    torch.jit._trace torch.profiler torch.random torch.serialization torch.storage
+    torch.utils.checkpoint torch.utils.data torch.utils._python_dispatch
+"""
+_NATIVE_PACKAGES = tuple(f"{name}." for name in _NATIVE_NAMES.split())
 _INLINED_ANYWAY = ("torch.cuda.amp.",)
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+_CLOSURE_HANDLERS: dict[int, Handler] = {}  # by the id of their code
+
+
+def handles_closures_of(function: Any) -> Callable[[Handler], Handler]:
+    """For all functions with this one's code. It is called as by `calls_instances_of`."""
+    return lambda handler: _CLOSURE_HANDLERS.setdefault(id(function.__code__), handler)
 
 
 def call_function(
     r: Recorder, callee: Value, args: list[Value], kwargs: dict[str, Value]
 ) -> Result:
     real = callee.real
+    if (handler := _CLOSURE_HANDLERS.get(id(real.__code__))) and type(callee) is Input:
+        r.type_of(callee)
+        r.pin(_field(r, callee, "__code__"))
+        return handler(r, callee, args, kwargs)
     if tensors.is_python_function(real):
         r.pin(callee)
         try:
@@ -120,6 +88,8 @@ def enter(
             raise Stop(stops.RAISES, "a call with these arguments")
         for name in ("__qualname__", "__defaults__", "__kwdefaults__"):
             r.type_of(_field(r, function, name))
+        if (shown := _field(r, function, "__qualname__")).step is not None:
+            r.pin(shown)
         r.fail(function.real, *args, **kwargs)
     if count := len(routine.code.co_freevars):
         slots[-count:] = _cells(r, function)
@@ -189,7 +159,9 @@ def _cells(r: Recorder, function: Value) -> list[Value]:
 def _name_arguments(routine: Routine, slots: list[Value]) -> None:
     """The call's own arguments go by the names of the first parameters that they are bound to."""
     code = routine.code
-    for name, value in zip(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], slots):
+    for name, value in zip(
+        code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], slots, strict=False
+    ):
         step = value.step
         if step is None or step.label not in (None, "callee"):
             continue

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,6 +22,9 @@ from magneto._record.tensors.modes import Modes
 from magneto._record.values import Constant, Handler, Input, Result, Value
 from magneto._trace import steps
 from magneto._trace.hints import Hints
+
+# These must be called straight from the program's frame.
+_FRAME_READERS = frozenset(map(id, (super, locals, vars, globals, dir, eval, exec, sys._getframe)))
 
 
 class Recorder(Facts):
@@ -57,7 +61,7 @@ class Recorder(Facts):
             frame = self.frames[-1]
             if cause := self._native_operations.get((frame.routine, frame.pc)):
                 raise Stop(stops.LIMIT, cause)
-        if self.dropped_generators:
+        if self.dropped_generators and id(callee.real) not in _FRAME_READERS:
             rest = sequences.new_tuple(args), tables.new_namespace(kwargs)
             dropped = self.dropped_generators.pop(0)
             return self.run(protocols.close_then_call, dropped, callee, *rest)
@@ -82,7 +86,7 @@ class Recorder(Facts):
         if args and type(method) is not types.ClassMethodDescriptorType:
             if issubclass(self.type_of(args[0]), method.__objclass__):
                 return
-        elif args and isinstance(args[0].real, type):
+        elif args and issubclass(type(args[0].real), type):
             if issubclass(self.pin(args[0]), method.__objclass__):
                 return
         raise Stop(stops.RAISES, name_of(method))
@@ -143,6 +147,9 @@ class Recorder(Facts):
 
     def set_context(self, exception: Value, context: Value) -> None:
         errors.set_context(self, exception, context)
+
+    def set_outer_context(self, exception: Value) -> None:
+        errors.set_outer_context(self, exception)
 
     def add_traceback(self, exception: Value, frame: Frame[Value]) -> None:
         errors.add_traceback(self, exception, frame)

@@ -8,7 +8,8 @@ import struct
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any
+from types import MemberDescriptorType
+from typing import Any, Generic
 
 from magneto._bytecode.instructions import Marker
 
@@ -18,6 +19,7 @@ ABSENT = Marker("ABSENT")
 # What a read raises when the thing is no longer there, or a computation on values that were read.
 Unreadable = (LookupError, AttributeError, ArithmeticError, ValueError)
 
+_IMMUTABLE = 1 << 8
 mro_of = type.__dict__["__mro__"].__get__
 namespace_of = type.__dict__["__dict__"].__get__
 
@@ -91,7 +93,9 @@ def copy_iterator(iterator: Iterator[Any]) -> Iterator[Any]:
     if kind is enumerate:
         return enumerate(copy_iterator(args[0]), args[1])  # type: ignore[arg-type]
     if kind is zip:
-        return zip(*map(copy_iterator, args), strict=bool(state))
+        if state or not distinct(*iterator_parts(iterator)[0]):
+            raise LookupError("it may raise, or its parts advance each other")
+        return zip(*map(copy_iterator, args), strict=False)
     if type(args[0]) not in (list, tuple, range, str, bytes):
         raise LookupError("a subclass may override indexing")
     copy = make(*args)  # type: ignore[operator]
@@ -170,3 +174,29 @@ def proxied(proxy: Any) -> Any:
 def constructor_arguments(obj: Any) -> tuple[Any, ...]:
     """What a C object that pickles as a call, such as `map` or `itemgetter`, was made from."""
     return obj.__reduce__()[1:]  # type: ignore[no-any-return]
+
+
+def slot_names(cls: type) -> tuple[str, ...] | None:
+    """The slots that a copy takes along; None if instances may hold other state in C."""
+    names = []
+    for base in mro_of(cls):
+        namespace = namespace_of(base)
+        if base in (object, tuple, list, dict, Generic):
+            continue
+        if has_flag(base, _IMMUTABLE) or type(namespace.get("__new__")) is type(len):
+            return None
+        if "__slots__" in namespace:
+            names += [
+                name
+                for name, member in namespace.items()
+                if type(member) is MemberDescriptorType and member.__objclass__ is base
+            ]
+    return tuple(names)
+
+
+def dispatched(dispatch: Any, cls: type) -> Any:
+    """The implementation that `functools.singledispatch` picks."""
+    try:
+        return dispatch(cls)
+    except RuntimeError as ambiguous:
+        raise LookupError from ambiguous

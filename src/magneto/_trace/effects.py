@@ -67,6 +67,8 @@ def set_generator(generator: Any, position: Any, slots: tuple[Any, ...]) -> None
     state = generators.state_of(generator)
     if state is not None:
         state.position, state.slots = position, slots
+        if position is generators.FINISHED and not generator.gi_running:
+            generator.close()  # so that native code sees it as closed
 
 
 def as_subclass(tensor: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:

@@ -8,7 +8,10 @@ import sys
 _FAMILIES = [
     "handlers.primitives",
     "handlers.objects",
+    "handlers.classes",
+    "handlers.annotations",
     "handlers.callables",
+    "handlers.library",
     "handlers.operators",
     "handlers.conversions",
     "handlers.lists",
@@ -19,11 +22,23 @@ _FAMILIES = [
     "handlers.deferred",
     "handlers.state",
     "polyfills.builtins",
-    "polyfills.containers",
+    "polyfills.copying",
+    "polyfills.dicts",
+    "polyfills.itertools",
+    "polyfills.library",
+    "polyfills.sequences",
+    "polyfills.sets",
+    "polyfills.text",
     "polyfills.iterators",
     "tensors.handlers",
 ]
-_LIBRARIES: dict[str, str] = {}  # loaded only if the program has imported the library
+# Loaded only if the program has imported the library.
+_LIBRARIES = {
+    "numpy": "libraries.arrays.handlers",
+    "numpy.random": "libraries.arrays.draws",
+    "einops": "libraries.einops",
+    "triton": "libraries.triton",
+}
 
 
 def load() -> None:

@@ -10,11 +10,9 @@ import re
 import types
 from typing import Any
 
-import torch
-
-from magneto._record import attributes, fields, pure, sequences, settling, stops, tables
-from magneto._record.facts import C_METHOD_TYPES, NotAtEntry, unbound_method
-from magneto._record.handlers import exceptions, objects
+from magneto._record import attributes, fields, pure, sequences, stops
+from magneto._record.facts import C_METHOD_TYPES, is_immutable_class, unbound_method
+from magneto._record.handlers import annotations, classes, exceptions, objects
 from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import calls_instances_of, handles, methods
@@ -30,7 +28,6 @@ from magneto._record.values import (
     Made,
     Result,
     Value,
-    reals,
 )
 from magneto._torch import tensors
 from magneto._trace import checks, steps
@@ -38,24 +35,11 @@ from magneto._trace import checks, steps
 Arguments = list[Value]
 Keywords = dict[str, Value]
 
-_BINARY = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "lshift",
-    "rshift",
-    "and",
-    "or",
-    "xor",
-    "divmod",
-    "matmul",
-]
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod", "matmul")
+_BITWISE = ("lshift", "rshift", "and", "or", "xor")
+_TAKE_ANY_OPERAND = ("__mod__", "__add__", "__mul__", "__rmul__")  # of str and bytes
 _BINARY_METHODS = frozenset(
-    {f"__{side}{name}__" for name in _BINARY for side in ("", "r")}
+    {f"__{side}{name}__" for name in _BINARY + _BITWISE for side in ("", "r")}
     | {f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 )
 
@@ -65,6 +49,8 @@ def _c_method(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> 
     """The receiver has been checked."""
     method = callee.real
     owner, name = method.__objclass__, method.__name__
+    if kwargs and type(method) is types.WrapperDescriptorType and name != "__init__":
+        raise Stop(stops.UNKNOWN_CALL, name_of(method))
     if name == "__getattribute__" and len(args) == 2:
         return attributes.get_natively(r, method, args[0], objects.attribute_name(r, args[1]))
     if (name, len(args)) in (("__setattr__", 3), ("__delattr__", 2)):
@@ -73,13 +59,13 @@ def _c_method(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> 
     if owner is tensors.TensorBase:
         return operations.call_method(r, method, name, args, kwargs)
     if name == "__class_getitem__" and len(args) == 2:
-        return objects.generic_alias(r, *args)
+        return annotations.subscript_natively(r, method, *args)
     if name == "__init__" and issubclass(owner, BaseException):
         return exceptions.initialise(r, method, args, kwargs)
     if owner in LITERAL_TYPES or owner in SINGLETON_TYPES or owner is slice:
         if name in _BINARY_METHODS and len(args) == 2 and not pure.is_plain(args[1].real):
-            if not issubclass(r.type_of(args[1]), (int, float, complex, str, bytes, tuple, dict)):
-                if owner not in (str, bytes) or name not in ("__mod__", "__add__", "__mul__"):
+            if not issubclass(r.type_of(args[1]), (int, float, complex, str, bytes, slice)):
+                if owner not in (str, bytes) or name not in _TAKE_ANY_OPERAND:
                     return NOT_IMPLEMENTED
         if owner is re.Pattern and name in ("match", "search", "fullmatch"):
             return _match(r, method, args, kwargs)
@@ -122,13 +108,13 @@ def _c_function(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -
             )
         return r.call(Constant(method), [receiver, *args], kwargs)
     owner = function.__self__
-    if function.__name__ == "__new__" and isinstance(owner, type) and args:
+    if function.__name__ == "__new__" and issubclass(type(owner), type) and args:
         if issubclass(owner, BaseException):
             return exceptions.allocate(r, owner, args, kwargs)
         if owner is tuple and len(args) <= 2 and not kwargs:
             return r.run(protocols.new_tuple, *args)
-        if objects.can_allocate(function):
-            return objects.allocate(r, owner, args[0], [*args[1:], *kwargs.values()])
+        if classes.can_allocate(function):
+            return classes.allocate(r, owner, args[0], [*args[1:], *kwargs.values()])
     elif owner is math:
         return r.compute(function, *args, **kwargs)
     elif tensors.is_builtin_function(function):
@@ -140,7 +126,11 @@ def _c_function(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -
 def _tuple_of_class(r: Recorder, cls: Value, items: Value, /) -> Value:
     if r.pin(cls) is tuple:
         return items
-    if r.lookup(cls.real, "__del__") is not None or issubclass(cls.real, (enum.Enum, torch.Size)):
+    if not issubclass(type(cls.real), type) or not issubclass(cls.real, tuple):
+        raise Stop(stops.RAISES, "tuple.__new__")
+    if r.lookup(cls.real, "__del__") is not None or (
+        issubclass(cls.real, enum.Enum) or checks.slot_names(cls.real) is None
+    ):
         raise Stop(stops.UNSUPPORTED, f"making a {cls.real.__name__}")
     sequences.values(r, items)
     return sequences.new_record(tuple.__new__(cls.real, items.real), tuple.__new__, cls, items)
@@ -192,14 +182,13 @@ _DESCRIPTOR_TYPES = (types.FunctionType, staticmethod, classmethod, *C_METHOD_TY
 def _get(r: Recorder, descriptor: Value, obj: Value, cls: Value = NONE, /) -> Result:
     instance = None if r.is_object(obj, None) else obj
     owner = r.type_of(obj) if r.is_object(cls, None) else r.pin(cls)
-    kind, expected = type(descriptor.real), getattr(descriptor.real, "__objclass__", object)
-    exact = kind.__module__ == "builtins" and not (kind is classmethod and instance is cls)
-    if (
-        not exact
-        or not isinstance(owner, type)
-        or (instance and not isinstance(obj.real, expected))
-    ):
+    exact = is_immutable_class(type(descriptor.real))
+    if not exact or not issubclass(type(owner), type) or (instance is None and cls.real is None):
         raise Stop(stops.UNSUPPORTED, "this use of __get__")
+    if type(descriptor.real) is classmethod:
+        function = fields.read(r, descriptor, classmethod, "__func__")
+        if function is None or r.type_of(function) is not types.FunctionType:
+            raise Stop(stops.UNSUPPORTED, "a classmethod of something other than a function")
     return attributes.describe(r, descriptor, instance, owner)
 
 
@@ -238,86 +227,6 @@ def _property_delete(r: Recorder, descriptor: Value, obj: Value, /) -> Result:
     return r.run(protocols.call_for_effect, deleter, sequences.new_tuple((obj,)))
 
 
-def _new_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    made = functools.partial(print)
-    made.__setstate__((function, args, keywords, None))  # type: ignore[attr-defined]
-    return made
-
-
-@handles(functools.partial)
-def _partial(r: Recorder, function: Value, /, *args: Value, **kwargs: Value) -> Value:
-    if r.lookup(r.type_of(function), "__call__") is None:
-        r.fail(functools.partial, function)
-    if any(type(arg.real).__name__ == "_PlaceholderType" for arg in args):
-        raise Stop(stops.UNSUPPORTED, "functools.Placeholder")
-    if type(function.real) is functools.partial:
-        own = attributes.instance_table(r, function, functools.partial, create=False)
-        if own is None or tables.is_empty(r, own):
-            function, earlier, named = _partial_parts(r, function)
-            args, kwargs = (*earlier, *args), {**named, **kwargs}
-    parts = function, sequences.new_tuple(args), tables.new_namespace(kwargs)
-    made = Made(_new_partial(*reals(parts)), _new_partial, *parts)
-    return fields.given(made, func=parts[0], args=parts[1], keywords=parts[2])
-
-
-def _partial_parts(r: Recorder, partial: Value) -> tuple[Value, Arguments, Keywords]:
-    function, args, keywords = (
-        fields.read(r, partial, functools.partial, name) or NONE
-        for name in ("func", "args", "keywords")
-    )
-    entries = tables.entries(r, tables.model(r, keywords))
-    return function, sequences.values(r, args), {key.real: value for key, value in entries}
-
-
-@handles(functools.partial.__call__)
-def _call_partial(r: Recorder, partial: Value, /, *args: Value, **kwargs: Value) -> Result:
-    function, earlier, named = _partial_parts(r, partial)
-    if any(type(arg.real).__name__ == "_PlaceholderType" for arg in earlier):
-        raise Stop(stops.UNSUPPORTED, "functools.Placeholder")
-    return r.call(function, [*earlier, *args], {**named, **kwargs})
-
-
-def _getter_maker(cls: Any) -> Any:
-    def make(r: Recorder, /, *args: Value) -> Value:
-        if not args or cls is not operator.itemgetter:
-            pure.literal(
-                r, sequences.new_tuple(args[: 1 if cls is operator.methodcaller else None])
-            )
-        try:
-            return Made(cls(*reals(args)), cls, *args)
-        except TypeError as error:
-            raise r.raises(error) from None
-
-    return make
-
-
-for _cls in (operator.itemgetter, operator.attrgetter, operator.methodcaller):
-    handles(_cls)(_getter_maker(_cls))
-
-
-@calls_instances_of(operator.itemgetter, operator.attrgetter, operator.methodcaller)
-def _getter(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
-    if kwargs or len(args) != 1:
-        raise Stop(stops.RAISES, name_of(callee.real))
-    polyfill = getattr(protocols, f"apply_{type(callee.real).__name__}")
-    return r.run(polyfill, args[0], sequences.new_tuple(fields.made_from(r, callee)))
-
-
-@calls_instances_of(attributes.CachedFunction)
-def _cached(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Value:
-    try:
-        for key in (*args, *kwargs.values()):
-            tables.admit(r, key)
-        operands = [r.entry_operand(value) for value in (callee, *args, *kwargs.values())]
-    except (NotAtEntry, tables.CustomKey):
-        raise Stop(stops.UNKNOWN_CALL, f"{name_of(callee.real.__wrapped__)}, with a new object,")
-    keywords = {name: value.real for name, value in kwargs.items()}
-    if callee.real.cache_parameters()["maxsize"] == 0:
-        raise Stop(stops.UNKNOWN_CALL, name_of(callee.real.__wrapped__))
-    try:
-        real = checks.cached_result(callee.real, *reals(args), **keywords)
-    except KeyError:
-        real = settling.run_now(r, callee.real, args, kwargs)
-    found = r.read(real, steps.CALL, checks.cached_result, *operands)
-    found.step.keywords = tuple(kwargs)
-    return found
+@handles(protocols.call_natively)
+def _call_natively(r: Recorder, function: Value, /, *args: Value) -> Value:
+    raise Stop(stops.RAISES, name_of(function.real))

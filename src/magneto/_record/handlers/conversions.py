@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 import keyword
@@ -19,12 +18,15 @@ import torch
 from magneto._record import attributes, pure, sequences, stops
 from magneto._record.handlers.iteration import listed
 from magneto._record.polyfills import builtins as polyfills
-from magneto._record.polyfills import protocols
+from magneto._record.polyfills import protocols, text
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles, methods
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import scalars
-from magneto._record.values import Address, Constant, Late, Result, Value, reals
+from magneto._record.values import Address, Constant, Input, Late, Result, Value, reals
+from magneto._trace import steps
+
+_COMPARED_ITEMS = 100  # the cost of tracing a sort grows faster than its square
 
 
 def _folded(function: Any) -> Any:
@@ -34,7 +36,7 @@ def _folded(function: Any) -> Any:
 for _function in (
     *(ord, chr, hex, bin, oct, complex, bytes, ascii, sys.intern, keyword.iskeyword),
     *(re.compile, re.sub, re.split, re.findall, re.escape, os.fspath),
-    *(bisect.bisect_left, bisect.bisect_right),
+    *(protocols.combine_hashes, polyfills.sorting_step, text.format_fields, text.percent_fields),
     *(torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast),
 ):
     handles(_function)(_folded(_function))
@@ -48,11 +50,14 @@ def _converter(function: Any, result: type | None, *names: str) -> Any:
             return r.compute(function, *args, **kwargs)
         cls = r.type_of(args[0])
         name = next((name for name in names if r.lookup(cls, name)), None)
-        if name is None or (len(args) > 1 and function is not round):
+        by_value = function is operator.index and issubclass(cls, int)
+        if name is None or by_value or (len(args) > 1 and function is not round):
             raise Stop(stops.UNSUPPORTED, f"{function.__name__}() of a {cls.__name__}")
         if result is None or cls is torch.Tensor:
             return attributes.call_special(r, args[0], name, list(args[1:]))  # type: ignore[return-value]
-        return r.run(protocols.convert, args[0], Constant(name), Constant(result))
+        return r.run(
+            protocols.convert, Constant(function), args[0], Constant(name), Constant(result)
+        )
 
     return handler
 
@@ -88,9 +93,21 @@ def _hash(r: Recorder, obj: Value, /) -> Result:
     method = r.lookup(r.type_of(obj), "__hash__")
     if method is None or r.is_object(method, None):
         r.fail(hash, obj)
-    if type(method.real) is not types.FunctionType:
-        raise Stop(stops.UNSUPPORTED, f"hash() of a {type(obj.real).__name__}")
+    if type(method.real) is types.WrapperDescriptorType:
+        return r.call(method, [obj], {})
     return r.run(protocols.hash_by_method, obj)
+
+
+@handles(tuple.__hash__)
+def _tuple_hash(r: Recorder, items: Value, /) -> Result:
+    return r.run(protocols.hash_of_tuple, items)
+
+
+@handles(object.__hash__)
+def _identity_hash(r: Recorder, obj: Value, /) -> Value:
+    if type(obj) not in (Input, Constant):
+        raise Stop(stops.UNSUPPORTED, f"hash() of a new {type(obj.real).__name__}")
+    return r.read(object.__hash__(obj.real), steps.CALL, object.__hash__, r.entry_operand(obj))
 
 
 def _with_tensors_as_they_are(r: Recorder, value: Value) -> Value:
@@ -126,6 +143,12 @@ def _format(r: Recorder, function: Any, *args: Value, **kwargs: Value) -> Value:
     operands = [*args, *kwargs.values()]
     if not kwargs and all(pure.is_plain(value.real) for value in operands):
         return r.compute(function, *args)
+    if not args:
+        raise Stop(stops.UNSUPPORTED, f"this form of {name_of(function)}")
+    if type(args[0].real) is str and not all(can_be_formatted_later(v.real) for v in operands):
+        if function is str.format or function is str.__mod__:
+            polyfill = text.format_by_fields if function is str.format else text.format_by_percent
+            return r.enter(Constant(polyfill), list(args), kwargs)
     copies = printable(r, operands)
     try:
         real = function(*reals(args), **{name: value.real for name, value in kwargs.items()})
@@ -150,7 +173,7 @@ def _text(function: Any, name: str) -> Any:
             return r.run(protocols.format_by_method, args[0], spec)
         if len(args) > 1:
             raise Stop(stops.UNSUPPORTED, f"this form of {function.__name__}()")
-        return r.run(protocols.convert, args[0], Constant(name), Constant(str))
+        return r.run(protocols.convert, Constant(function), args[0], Constant(name), Constant(str))
 
     return handler
 
@@ -188,6 +211,8 @@ def _reduction(function: Any, polyfill: Any) -> Any:
     """Numbers are left to the real function, which has its own way to round."""
 
     def handler(r: Recorder, /, *args: Value, **kwargs: Value) -> Result:
+        if not args:
+            raise Stop(stops.RAISES, name_of(function))
         items = listed(r, args[0]) if len(args) == 1 or function not in (min, max) else list(args)
         numbers = items is not None and all(pure.is_scalar(item.real) for item in items)
         if items and numbers and not kwargs and (len(args) == 1 or function in (min, max)):
@@ -220,11 +245,15 @@ def _sort_order(r: Recorder, keys: Value, reverse: Value, /) -> Result:
         return r.compute(polyfills.sort_order, keys, reverse)
     if can_be_formatted_later(keys.real):  # tensors, which would take a break for each comparison
         raise Stop(stops.TENSOR_VALUE, "the order of tensors")
+    if len(keys.real) > _COMPARED_ITEMS:
+        raise Stop(stops.LIMIT, f"{len(keys.real)} objects are sorted by their own methods")
     return r.run(polyfills.sort_order_by_comparing, keys, reverse)
 
 
 @handles(polyfills.natively)
 def _natively(r: Recorder, function: Value, /, *arguments: Value) -> Value:
-    if pure.is_plain(tuple(reals(arguments))):
+    real = function.real
+    gives_iterator = issubclass(type(real), type) or real is itertools.tee
+    if not gives_iterator and pure.is_plain(tuple(reals(arguments))):
         return r.compute(functools.partial(polyfills.natively, r.pin(function)), *arguments)
     raise Stop(stops.RAISES, name_of(function.real))

@@ -6,9 +6,9 @@ import types
 from collections import OrderedDict
 from typing import Any
 
-from magneto._record import pure, stops, tables
+from magneto._record import attributes, pure, stops, tables
 from magneto._record.handlers.iteration import PARTS, VIEW_TYPES, View
-from magneto._record.polyfills import containers as polyfills
+from magneto._record.polyfills import dicts as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles, methods
 from magneto._record.stops import Stop
@@ -40,9 +40,9 @@ def _dict(r: Recorder, /, *args: Value, **kwargs: Value) -> Result:
 def _getitem(r: Recorder, mapping: Value, key: Value, /) -> Result:
     if found := tables.find(r, tables.model(r, mapping), key):
         return found
-    cls = type(mapping.real)
-    if cls is not dict and (fallback := r.lookup(cls, "__missing__")):
-        return r.call(fallback, [mapping, key], {})
+    if type(mapping.real) is not dict:
+        if result := attributes.call_special(r, mapping, "__missing__", [key]):
+            return result
     raise _missing(r, key)
 
 
@@ -53,7 +53,7 @@ def _get(r: Recorder, mapping: Value, key: Value, default: Value = NONE, /) -> V
 
 @handles(*methods("__contains__", dict, set, frozenset))
 def _contains(r: Recorder, container: Value, key: Value, /) -> Value:
-    if isinstance(key.real, set):
+    if issubclass(type(key.real), set):
         raise Stop(stops.UNSUPPORTED, "a set as a key")
     return boolean(tables.find(r, tables.model(r, container), key))
 

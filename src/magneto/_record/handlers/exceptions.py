@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from magneto._record import fields, pure, sequences, stops
+from magneto._bytecode import primitives
+from magneto._record import errors, fields, pure, sequences, stops
 from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
 from magneto._record.values import NONE, Constant, Made, Result, Value, reals
-from magneto._trace import steps
 
 # These take their arguments apart, or turn into a subclass.
 _PARSING = (OSError, SyntaxError, UnicodeError)
@@ -74,7 +74,7 @@ def _with_traceback(r: Recorder, exception: Value, traceback: Value, /) -> Value
 
 @handles(sys.exception)
 def _exception(r: Recorder, /) -> Value:
-    return r.handled_exception() or r.read(sys.exception(), steps.CALL, sys.exception)
+    return r.handled_exception() or errors.handled_by_caller(r)
 
 
 @handles(sys.exc_info)
@@ -82,6 +82,6 @@ def _exc_info(r: Recorder, /) -> Result:
     return r.run(protocols.exception_info, _exception(r))
 
 
-@handles(protocols.report_unraisable)
+@handles(primitives.report_unraisable)
 def _report_unraisable(r: Recorder, error: Value, /) -> Value:
     raise Stop(stops.RAISES, "closing a dropped generator")

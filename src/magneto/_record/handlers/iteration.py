@@ -9,11 +9,13 @@ from typing import Any
 
 from magneto._bytecode import primitives
 from magneto._bytecode.instructions import EXHAUSTED
+from magneto._interp import generators as proxies
 from magneto._record import attributes, cursors, fields, generators, pure, sequences, stops, tables
 from magneto._record.polyfills import iterators as polyfills
+from magneto._record.polyfills import itertools as combinatorics
 from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
-from magneto._record.registry import handles, methods
+from magneto._record.registry import gets, handles, methods
 from magneto._record.stops import Stop, name_of
 from magneto._record.values import NONE, Constant, Made, Result, Value, reals
 from magneto._trace import checks
@@ -81,6 +83,11 @@ for _method in methods(
 
 _SELF_ITERATING = (*checks.SIMPLE_ITERATORS, types.GeneratorType, zip, map, filter)
 _SELF_ITERATING += (enumerate, reversed)
+_SELF_ITERATING += tuple(
+    type(make(container))
+    for container in (collections.deque(), {}, {}.values(), {}.items())
+    for make in (iter, reversed)
+)
 
 
 @handles(*methods("__iter__", *_SELF_ITERATING))
@@ -95,7 +102,7 @@ def _iter(r: Recorder, iterable: Value, sentinel: Value | None = None, /) -> Res
     cls = r.type_of(iterable)
     method = r.lookup(cls, "__iter__")
     if method is None and r.lookup(cls, "__getitem__") and not issubclass(cls, dict):
-        return r.run(polyfills.by_index, iterable)
+        return r.call(Constant(polyfills.ByIndex), [iterable], {})
     if method is None or (method.real is None and r.is_object(method, None)):
         r.fail(iter, iterable)
     if type(method.real) is types.WrapperDescriptorType:
@@ -116,7 +123,7 @@ def _reversed(r: Recorder, sequence: Value, /) -> Result:
             return cursors.new_iterator(reversed(sequence.real), cursor)
     if method is not None or not (r.lookup(cls, "__getitem__") and r.lookup(cls, "__len__")):
         raise Stop(stops.RAISES, "reversed()")
-    return r.run(polyfills.backward_by_index, sequence)
+    return r.call(Constant(polyfills.BackwardByIndex), [sequence], {})
 
 
 @handles(primitives.advance)
@@ -159,7 +166,8 @@ _LAZY = {zip: polyfills.next_of_zip, map: polyfills.next_of_map, filter: polyfil
 
 @handles(polyfills.is_c_iterator)
 def _is_c_iterator(r: Recorder, iterator: Value, /) -> Value:
-    return Constant(r.type_of(iterator) in _SELF_ITERATING)
+    kind = r.type_of(iterator)
+    return Constant(kind in _SELF_ITERATING or issubclass(kind, polyfills.StandIn))
 
 
 @handles(polyfills.lazy)
@@ -178,7 +186,7 @@ def _lazy(r: Recorder, cls: Value, parts: Value, /) -> Value:
 def _counted(r: Recorder, iterator: Value, start: Value, /) -> Result:
     cursor = cursors.cursor_of(r, iterator)
     if cursor is None or r.is_varying(start):
-        return r.run(polyfills.counting, iterator, start)
+        return r.call(Constant(polyfills.Counting), [iterator, start], {})
     counting = cursors.Enumerating(iterator, cursor, r.pin(start))
     return cursors.new_iterator(enumerate(iterator.real, start.real), counting)
 
@@ -205,6 +213,19 @@ def _close(r: Recorder, generator: Value, /) -> Result:
     return NONE
 
 
-@handles(polyfills.selections)
+@handles(combinatorics.selections)
 def _selections(r: Recorder, function: Value, count: Value, length: Value, /) -> Value:
-    return r.compute(functools.partial(polyfills.selections, r.pin(function)), count, length)
+    return r.compute(functools.partial(combinatorics.selections, r.pin(function)), count, length)
+
+
+def _generator_getter(name: str) -> Any:
+    return lambda r, generator: r.run(protocols.generator_attribute, generator, Constant(name))
+
+
+for _name in ("gi_running", "gi_suspended", "gi_yieldfrom", "gi_frame", "gi_code"):
+    gets(vars(types.GeneratorType)[_name])(_generator_getter(_name))
+
+
+@handles(proxies.attribute)
+def _generator_attribute(r: Recorder, generator: Value, name: Value, /) -> Value:
+    raise Stop(stops.UNSUPPORTED, f"reading a generator's {name.real}")

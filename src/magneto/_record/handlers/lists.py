@@ -6,6 +6,7 @@ Most are done twice: on the real sequence, and on its twin that holds the tracke
 from __future__ import annotations
 
 import operator
+import sys
 from collections import deque
 from typing import Any
 
@@ -13,8 +14,8 @@ import torch
 
 from magneto._record import limits, pure, sequences, stops
 from magneto._record.handlers.iteration import listed
-from magneto._record.polyfills import containers as polyfills
 from magneto._record.polyfills import protocols
+from magneto._record.polyfills import sequences as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles, methods
 from magneto._record.stops import Stop
@@ -106,7 +107,7 @@ def _change(r: Recorder, sequence: Value, name: str, args: list[Value], twins: l
     method = getattr(base, name)
     try:
         result = method(values, *twins)
-    except (TypeError, ValueError, IndexError):
+    except (TypeError, ValueError, IndexError, OverflowError):
         r.fail(method, sequence, *args)
     sequences.log_change(r, sequence, name, *args)
     method(sequence.real, *reals(args))
@@ -170,7 +171,7 @@ def _copy(r: Recorder, sequence: Value, /) -> Value:
 def _limit_deque(r: Recorder, queue: Value, limit: Value, /) -> Value:
     if type(queue) is not Made or queue.content.values or type(limit.real) not in (int, type(None)):
         raise Stop(stops.UNSUPPORTED, "initialising a deque again")
-    if (r.pin(limit) or 0) < 0:
+    if not 0 <= (r.pin(limit) or 0) <= sys.maxsize:
         r.fail(deque, Constant(()), limit)
     queue.content.values = deque(maxlen=limit.real)
     queue.later += ((polyfills.limit_deque, (limit,), {}),)
@@ -195,7 +196,7 @@ def _repetition(method: Any) -> Any:
         if not hasattr(type(times := _position(r, count)), "__index__"):
             raise Stop(stops.RAISES, "repeating a sequence")
         values = list(sequences.values(r, sequence))
-        if len(values) * times > 10 * limits.CONTAINER_LENGTH:
+        if abs(times) * max(len(values), 1) > 10 * limits.CONTAINER_LENGTH:
             raise Stop(stops.LIMIT, f"a sequence of {len(values) * times} items is made")
         return _like(method.__objclass__, values * operator.index(times))
 
@@ -227,7 +228,8 @@ def _search(method: Any, polyfill: Any) -> Any:
         if type(sequence.real) in pure.SEQUENCE_TYPES:
             if all(_is_settled(r, value) for value in (items, *args)):
                 return r.compute(method, sequence, *args)
-        return r.run(polyfill, items, *args)
+        owner = [Constant(method.__objclass__)] if polyfill is polyfills.index_of else []
+        return r.run(polyfill, *owner, items, *args)
 
     return handler
 

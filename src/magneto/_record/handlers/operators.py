@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from magneto._record import attributes, pure, sequences, stops, tables
+from magneto._record.handlers import annotations
 from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
@@ -89,8 +90,11 @@ def _binary(function: Any, name: str, symbol: str, in_place: bool) -> Any:
             attempts.insert(0, [method, left, right])
         if name in ("add", "mul"):  # concatenation and repetition come after arithmetic
             attempts.sort(key=lambda attempt: _is_sequence_method(attempt[0]))
-        if len(attempts) == 1 and _is_sequence_method(attempts[0][0]):
-            return r.call(attempts[0][0], attempts[0][1:], {})
+            if len(attempts) == 1 and _is_sequence_method(only := attempts[0][0]):
+                if only.real.__objclass__ is not torch.Size:  # which may give NotImplemented
+                    return r.call(only, attempts[0][1:], {})
+        elif name == "or" and annotations.is_union(r, left, right):
+            return annotations.fold(r, function, left, right)
         return _try_in_turn(r, attempts, protocols.unsupported, Constant(symbol), left, right)
 
     return handler
@@ -183,11 +187,11 @@ def _not(r: Recorder, value: Value, /) -> Result:
 
 @handles(operator.getitem)
 def _getitem(r: Recorder, container: Value, key: Value, /) -> Result:
+    if annotations.is_generic(r, container):
+        return annotations.fold(r, operator.getitem, container, key)
     if result := attributes.call_special(r, container, "__getitem__", [key]):
         return result
-    if container.real is type:
-        return Constant(type[r.pin(key)])  # type: ignore[valid-type,misc]
-    if isinstance(container.real, type) and r.lookup(container.real, "__class_getitem__"):
+    if issubclass(type(container.real), type) and r.lookup(container.real, "__class_getitem__"):
         return r.run(protocols.subscript_class, container, key)
     r.fail(operator.getitem, container, key)
 

@@ -159,7 +159,7 @@ def _make_function(r: Recorder, /, *parts: Value) -> Value:
 
 @handles(primitives.exception_matches)
 def _exception_matches(r: Recorder, exception: Value, classes: Value, /) -> Value:
-    options = sequences.values(r, classes) if r.type_of(classes) is tuple else [classes]
+    options = sequences.values(r, classes) if issubclass(r.type_of(classes), tuple) else [classes]
     for option in options:
         if not issubclass(r.type_of(option), type) or not issubclass(option.real, BaseException):
             r.fail(primitives.exception_matches, exception, classes)

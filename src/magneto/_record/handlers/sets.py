@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from magneto._record import sequences, stops, tables
 from magneto._record.handlers.iteration import listed
-from magneto._record.polyfills import containers as polyfills
 from magneto._record.polyfills import protocols
+from magneto._record.polyfills import sets as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
@@ -43,7 +43,7 @@ def _add(r: Recorder, members: Value, item: Value, /) -> Value:
 
 @handles(set.discard)
 def _discard(r: Recorder, members: Value, item: Value, /) -> Value:
-    if isinstance(item.real, set):
+    if issubclass(type(item.real), set):
         raise Stop(stops.UNSUPPORTED, "a set as a key")
     table = tables.model(r, members)
     if tables.find(r, table, item):

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import random
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -167,3 +168,11 @@ for _name in [
 )
 def _opaque_draw(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
     raise Stop(stops.UNKNOWN_CALL, "a random choice")
+
+
+def _query(function: Any) -> Any:
+    return lambda r, /: r.read(function(), steps.CALL, function)
+
+
+for _function in (sys.getrecursionlimit, threading.get_ident):
+    handles(_function)(_query(_function))

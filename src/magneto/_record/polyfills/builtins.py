@@ -6,7 +6,7 @@ import functools
 import operator
 from typing import Any
 
-from magneto._bytecode.primitives import exception_matches, is_exception_class
+from magneto._bytecode.primitives import claims_iteration, exception_matches, is_exception_class
 from magneto._record.registry import replaces
 
 _MISSING = object()
@@ -37,7 +37,7 @@ def total(iterable: Any, /, start: Any = 0) -> Any:
         return sum((), start)  # type: ignore[call-overload]
     floats: list[float] = []
     for item in iterable:
-        if type(item) is float and type(start) in (int, float):
+        if type(start) in (int, float) and (type(item) is float or (floats and type(item) is int)):
             floats.append(item)
             continue
         if floats:
@@ -104,21 +104,36 @@ def sort_order(keys: list[Any], reverse: bool) -> list[int]:
 
 
 def sort_order_by_comparing(keys: list[Any], reverse: bool) -> list[int]:
-    order: list[int] = []
-    for index in range(len(keys) - 1, -1, -1) if reverse else range(len(keys)):
-        low, high = 0, len(order)
-        while low < high:
-            middle = (low + high) // 2
-            if keys[index] < keys[order[middle]]:
-                high = middle
-            else:
-                low = middle + 1
-        order.insert(low, index)
-    return order[::-1] if reverse else order
+    """Makes just the comparisons that CPython's sort makes, in its order."""
+    answers = ""
+    while type(step := sorting_step(len(keys), reverse, answers)) is tuple:
+        answers += "y" if keys[step[0]] < keys[step[1]] else "n"
+    return step  # type: ignore[return-value]
+
+
+class _Unanswered(Exception):
+    pass
+
+
+def sorting_step(count: int, reverse: bool, answers: str) -> tuple[int, ...] | list[int]:
+    """The next two positions to compare, given the answers so far; or else the final order."""
+    remaining = iter(answers)
+
+    def compare(left: int, right: int) -> int:
+        if (answer := next(remaining, None)) is None:
+            raise _Unanswered(left, right)
+        return -1 if answer == "y" else 1
+
+    try:
+        return sorted(range(count), key=functools.cmp_to_key(compare), reverse=reverse)
+    except _Unanswered as question:
+        return question.args
 
 
 @replaces(functools.reduce)
 def _reduce(function: Any, iterable: Any, /, initial: Any = _MISSING) -> Any:
+    if not claims_iteration(iterable):
+        natively(functools.reduce, (function, iterable), {})
     for item in iterable:
         initial = item if initial is _MISSING else function(initial, item)
     if initial is _MISSING:

@@ -3,9 +3,17 @@
 from __future__ import annotations
 
 import sys
+import types
 from typing import Any, NoReturn
 
-from magneto._bytecode.primitives import special_method, type_name
+from magneto._bytecode.primitives import (
+    call_with,
+    claims_iteration,
+    report_unraisable,
+    special_method,
+    type_name,
+)
+from magneto._interp import generators
 
 _MISSING = object()
 _CLOSE_GIVES_RESULT = sys.version_info >= (3, 13)
@@ -23,12 +31,19 @@ def special_for_effect(obj: Any, name: str, args: tuple[Any, ...]) -> None:
     special_method(obj, name)(*args)
 
 
+def call_natively(function: Any, *args: Any) -> Any:
+    """For arguments that the real function has its own complaint about."""
+    return function(*args)
+
+
 def call_with_list(function: Any, *args: Any) -> Any:
     """The last argument is an iterable."""
     return function(*args[:-1], list(args[-1]))
 
 
 def call_with_iterable(callee: Any, args: Any, kwargs: Any) -> Any:
+    if not claims_iteration(args):
+        call_natively(call_with, callee, args, kwargs)
     return callee(*tuple(args)) if kwargs is None else callee(*tuple(args), **kwargs)
 
 
@@ -44,7 +59,16 @@ def get_or_fall_back(getter: Any, args: tuple[Any, ...], obj: Any, name: str) ->
         return getter(*args)
     except AttributeError:
         pass
-    return special_method(obj, "__getattr__")(name)
+    return fall_back(obj, name)
+
+
+def fall_back(obj: Any, name: str) -> Any:
+    try:
+        return special_method(obj, "__getattr__")(name)
+    except AttributeError as error:
+        if error.name is None and error.obj is None:
+            error.name, error.obj = name, obj
+        raise
 
 
 def attribute_or(obj: Any, name: str, default: Any) -> Any:
@@ -121,6 +145,13 @@ def is_disguised_instance(obj: Any, cls: type) -> bool:
     return claimed is not type(obj) and isinstance(claimed, type) and issubclass(claimed, cls)
 
 
+def is_abstract_instance(obj: Any, cls: Any) -> Any:
+    """For an ABC whose metaclass has its own `__subclasscheck__`."""
+    claimed = obj.__class__
+    found = cls.__subclasscheck__(claimed)
+    return found if found or claimed is type(obj) else cls.__subclasscheck__(type(obj))
+
+
 # Operators
 
 
@@ -178,12 +209,16 @@ def length(obj: Any) -> int:
     return result  # type: ignore[no-any-return]
 
 
-def convert(obj: Any, name: str, kind: type) -> Any:
+def convert(function: Any, obj: Any, name: str, kind: type) -> Any:
     result = special_method(obj, name)()
-    if not issubclass(type(result), kind):
-        shown = "string" if kind is str else kind.__name__
-        raise TypeError(f"{name} returned non-{shown} (type {type_name(type(result))})")
-    return result if kind is str or type(result) is kind else kind(result)
+    if type(result) is kind:
+        return result
+    return call_natively(_convert_odd_result, function, type(obj), name, result)
+
+
+def _convert_odd_result(function: Any, cls: type, name: str, result: Any) -> Any:
+    """CPython's own error, or its warning and conversion."""
+    return function(type(cls.__name__, (), {name: lambda self: result})())
 
 
 def format_by_method(obj: Any, spec: str) -> Any:
@@ -198,6 +233,19 @@ def hash_by_method(obj: Any) -> int:
     if not isinstance(result, int):
         raise TypeError("__hash__ method should return an integer")
     return result if result != -1 and -sys.maxsize - 1 <= result <= sys.maxsize else hash(result)
+
+
+def hash_of_tuple(items: tuple[Any, ...]) -> int:
+    return combine_hashes(tuple([hash(item) for item in tuple.__iter__(items)]))
+
+
+class _Hashed(int):
+    def __hash__(self) -> int:
+        return int(self)
+
+
+def combine_hashes(hashes: tuple[int, ...]) -> int:
+    return hash(tuple(map(_Hashed, hashes)))
 
 
 def contains_by_iterating(container: Any, item: Any) -> bool:
@@ -238,6 +286,8 @@ def next_or(iterator: Any, default: Any) -> Any:
 
 
 def throw_normalised(generator: Any, kind: Any, value: Any = None, traceback: Any = None) -> Any:
+    if traceback is not None and type(traceback) is not types.TracebackType:
+        raise TypeError("throw() third argument must be a traceback object")
     if issubclass(type(kind), BaseException):
         if value is not None:
             raise TypeError("instance exception may not have a separate value")
@@ -250,6 +300,10 @@ def throw_normalised(generator: Any, kind: Any, value: Any = None, traceback: An
     elif not isinstance(value, kind):
         value = kind(*(() if value is None else value if type(value) is tuple else (value,)))
     return generator.throw(value if traceback is None else value.with_traceback(traceback))
+
+
+def generator_attribute(generator: Any, name: str) -> Any:
+    return generators.attribute(generator, name)
 
 
 def close_generator(generator: Any) -> Any:
@@ -268,17 +322,6 @@ def close_then_call(generator: Any, callee: Any, args: Any, kwargs: Any) -> Any:
     except Exception as error:
         report_unraisable(error)
     return callee(*args, **kwargs)
-
-
-def report_unraisable(error: Exception) -> None:
-    def raising() -> Any:
-        try:
-            yield
-        finally:
-            raise error
-
-    dropped = raising()
-    next(dropped)
 
 
 def exception_info(exception: Any) -> tuple[Any, Any, Any]:

@@ -1,0 +1,126 @@
+"""The callables that `functools` and `operator` make."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+from magneto._record import attributes, fields, pure, sequences, settling, stops, tables
+from magneto._record.facts import NotAtEntry
+from magneto._record.functions import handles_closures_of
+from magneto._record.polyfills import protocols
+from magneto._record.recorder import Recorder
+from magneto._record.registry import calls_instances_of, handles
+from magneto._record.stops import Stop, name_of
+from magneto._record.values import NONE, Made, Result, Value, reals
+from magneto._trace import checks, steps
+
+Arguments = list[Value]
+Keywords = dict[str, Value]
+
+
+def _new_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    made = functools.partial(print)
+    made.__setstate__((function, args, keywords, None))  # type: ignore[attr-defined]
+    return made
+
+
+@handles(functools.partial)
+def _partial(r: Recorder, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if r.lookup(r.type_of(function), "__call__") is None:
+        r.fail(functools.partial, function)
+    if any(type(arg.real).__name__ == "_PlaceholderType" for arg in args):
+        raise Stop(stops.UNSUPPORTED, "functools.Placeholder")
+    if type(function.real) is functools.partial:
+        own = attributes.instance_table(r, function, functools.partial, create=False)
+        if own is None or tables.is_empty(r, own):
+            function, earlier, named = _partial_parts(r, function)
+            args, kwargs = (*earlier, *args), {**named, **kwargs}
+    parts = function, sequences.new_tuple(args), tables.new_namespace(kwargs)
+    made = Made(_new_partial(*reals(parts)), _new_partial, *parts)
+    return fields.given(made, func=parts[0], args=parts[1], keywords=parts[2])
+
+
+def _partial_parts(r: Recorder, partial: Value) -> tuple[Value, Arguments, Keywords]:
+    function, args, keywords = (
+        fields.read(r, partial, functools.partial, name) or NONE
+        for name in ("func", "args", "keywords")
+    )
+    entries = tables.entries(r, tables.model(r, keywords))
+    return function, sequences.values(r, args), {key.real: value for key, value in entries}
+
+
+@handles(functools.partial.__call__)
+def _call_partial(r: Recorder, partial: Value, /, *args: Value, **kwargs: Value) -> Result:
+    function, earlier, named = _partial_parts(r, partial)
+    if any(type(arg.real).__name__ == "_PlaceholderType" for arg in earlier):
+        raise Stop(stops.UNSUPPORTED, "functools.Placeholder")
+    return r.call(function, [*earlier, *args], {**named, **kwargs})
+
+
+def _getter_maker(cls: Any) -> Any:
+    def make(r: Recorder, /, *args: Value) -> Value:
+        if not args or cls is not operator.itemgetter:
+            pure.literal(
+                r, sequences.new_tuple(args[: 1 if cls is operator.methodcaller else None])
+            )
+        try:
+            return Made(cls(*reals(args)), cls, *args)
+        except TypeError as error:
+            raise r.raises(error) from None
+
+    return make
+
+
+for _cls in (operator.itemgetter, operator.attrgetter, operator.methodcaller):
+    handles(_cls)(_getter_maker(_cls))
+
+
+@calls_instances_of(operator.itemgetter, operator.attrgetter, operator.methodcaller)
+def _getter(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
+    if kwargs or len(args) != 1:
+        raise Stop(stops.RAISES, name_of(callee.real))
+    polyfill = getattr(protocols, f"apply_{type(callee.real).__name__}")
+    return r.run(polyfill, args[0], sequences.new_tuple(fields.made_from(r, callee)))
+
+
+@calls_instances_of(attributes.CachedFunction)
+def _cached(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Value:
+    try:
+        for key in (*args, *kwargs.values()):
+            tables.admit(r, key)
+        operands = [r.entry_operand(value) for value in (callee, *args, *kwargs.values())]
+    except (NotAtEntry, tables.CustomKey):
+        name = name_of(callee.real.__wrapped__)
+        raise Stop(stops.UNKNOWN_CALL, f"{name}, with a new object,") from None
+    keywords = {name: value.real for name, value in kwargs.items()}
+    if callee.real.cache_parameters()["maxsize"] == 0:
+        raise Stop(stops.UNKNOWN_CALL, name_of(callee.real.__wrapped__))
+    try:
+        real = checks.cached_result(callee.real, *reals(args), **keywords)
+    except KeyError:
+        real = settling.run_now(r, callee.real, args, kwargs)
+    found = r.read(real, steps.CALL, checks.cached_result, *operands)
+    found.step.keywords = tuple(kwargs)
+    return found
+
+
+_GENERIC_FUNCTION = functools.singledispatch(print)
+
+
+@handles_closures_of(_GENERIC_FUNCTION.dispatch)
+def _dispatch(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Value:
+    """The guards ask the real function, which does no more than fill its own cache."""
+    if kwargs or len(args) != 1 or not issubclass(r.type_of(args[0]), type):
+        raise Stop(stops.RAISES, "dispatching on something that is no class")
+    try:
+        real = callee.real(args[0].real)
+    except RuntimeError:
+        raise Stop(stops.RAISES, "an ambiguous dispatch") from None
+    return r.read(real, steps.CALL, checks.dispatched, *map(r.entry_operand, (callee, args[0])))
+
+
+@handles_closures_of(_GENERIC_FUNCTION.register)
+def _register(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Value:
+    raise Stop(stops.UNKNOWN_CALL, "registering with singledispatch")
