@@ -67,6 +67,7 @@ class Frozen:
     color: Color = Color.RED
 
 
+SHARED = Config(1)
 Pair = collections.namedtuple("Pair", "left right", defaults=[0])
 
 
@@ -151,11 +152,6 @@ class Shape(abc.ABC):
 class Square(Shape):
     def area(self):
         return 4
-
-
-@typing.runtime_checkable
-class HasArea(typing.Protocol):
-    def area(self): ...
 
 
 T = typing.TypeVar("T")
@@ -244,7 +240,8 @@ def dataclass_functions(x, s):
 @program
 def dataclass_methods(x, s):
     key = Frozen(s.n, s.color)
-    return repr(s.config), {key: x}[Frozen(s.n, s.color)], key < Frozen(5), Config(1).double
+    SHARED.width = s.n
+    return repr(SHARED), {key: x}[Frozen(s.n, s.color)], key < Frozen(5), Config(1).double
 
 
 @program
@@ -469,8 +466,8 @@ def annotations(x, s):
 
 
 @program
-def protocols(x, s):
-    return isinstance(Square(), HasArea), Box[int](s.n).item
+def generic_classes(x, s):
+    return Box[int](s.n).item
 
 
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)

@@ -1,9 +1,10 @@
 """Runs tests from CPython's own `test` package through Magneto, and prints the counts.
 
-    python tests/suites/cpython_suite.py [-v] [module | module.Class.test ...]
+    python tests/suites/cpython_suite.py [-v] [--stress] [language | library | module | module.Class.test ...]
 
 Each test that passes natively runs twice more under `magneto.compile`: to record, and then on a
 fresh instance to replay. A doctest counts as one test, with each example compiled as a function.
+Stress tests, which make over 10,000 calls, take minutes to record and run only with `--stress`.
 Where Python comes without the package, MAGNETO_CPYTHON_TESTS names a copy's `test` folder.
 """
 
@@ -17,6 +18,7 @@ import importlib
 import importlib.util
 import inspect
 import io
+import itertools
 import os
 import signal
 import symtable
@@ -49,6 +51,8 @@ SECONDS_PER_RUN = int(os.environ.get("MAGNETO_CPYTHON_SECONDS", 60))
 
 PASSED, HANDED_BACK, FAILED = "passed", "passed, partly native", "failed"
 NOT_INTERPRETED, NOT_NATIVE = "never interpreted", "skipped or failed natively"
+STRESS = "stress, left out"
+STRESS_CALLS = 10_000
 
 
 def find_tests():
@@ -132,8 +136,7 @@ def _watching():
 class _Method:
     def __init__(self, case):
         self.cls, self.name = type(case), case._testMethodName
-        self.function = getattr(case, self.name)
-        self.codes = {getattr(inspect.unwrap(self.function), "__code__", None)}
+        self.codes = {getattr(inspect.unwrap(getattr(case, self.name)), "__code__", None)}
 
     def run_natively(self):
         return _problem(self.cls(self.name))
@@ -197,11 +200,28 @@ class _Displaying(ast.NodeTransformer):
     visit_AsyncFunctionDef = visit_ClassDef = visit_FunctionDef
 
 
-def run_test(case):
+def _count_calls(run):
+    calls = itertools.count()
+
+    def count(frame, event, arg):
+        if event.endswith("call") and next(calls) > STRESS_CALLS:
+            sys.setprofile(None)
+
+    sys.setprofile(count)
+    try:
+        run()
+    finally:
+        sys.setprofile(None)
+    return next(calls)
+
+
+def run_test(case, stress):
     """Gives the outcome, and what went wrong."""
     test = _Doctest(case) if isinstance(case, doctest.DocTestCase) else _Method(case)
     if problem := test.run_natively():
         return NOT_NATIVE, problem
+    if not stress and type(test) is _Method and _count_calls(test.run_natively) > STRESS_CALLS:
+        return STRESS, None
     magneto.reset()
     with _watching() as (entered, handed_back):
         for stage in ("recording", "replay"):
@@ -220,7 +240,7 @@ def _cases(suite):
         yield from _cases(each) if isinstance(each, unittest.TestSuite) else [each]
 
 
-def run_module(module, wanted=lambda name: True):
+def run_module(module, wanted=lambda name: True, stress=False):
     """Gives the name of each test, its outcome, and what went wrong."""
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         loaded = importlib.import_module(f"test.test_{module}")
@@ -229,18 +249,21 @@ def run_module(module, wanted=lambda name: True):
         for case in list(_cases(unittest.TestLoader().loadTestsFromModule(loaded))):
             name = ".".join([module, *case.id().split(".")[-2:]])
             if wanted(name):
-                yield name, *run_test(case)
+                yield name, *run_test(case, stress)
 
 
 def main(arguments):
     if not find_tests():
         return "This Python has no `test` package. Set MAGNETO_CPYTHON_TESTS to a copy's folder."
     os.environ["MAGNETO_STRICT"] = "1"
-    chosen = [each for each in arguments if each != "-v"] or MODULES
+    groups = {"language": LANGUAGE, "library": LIBRARY}
+    arguments = [name for each in arguments for name in groups.get(each, [each])]
+    chosen = [each for each in arguments if not each.startswith("-")] or MODULES
     known, total, unexpected = known_failures(), Counter(), 0
     for module in filter(has_module, dict.fromkeys(each.partition(".")[0] for each in chosen)):
         counts, began = Counter(), time.monotonic()
-        for name, outcome, problem in run_module(module, lambda n: module in chosen or n in chosen):
+        wanted = lambda name: module in chosen or name in chosen
+        for name, outcome, problem in run_module(module, wanted, "--stress" in arguments):
             counts[outcome] += 1
             if outcome == FAILED and (name not in known or name in chosen):
                 unexpected += name not in known

@@ -118,6 +118,8 @@ def attribute(generator: Any, name: str) -> Any:
     if position is RUNNING and name in _WHILE_RUNNING:
         return _WHILE_RUNNING[name]
     if isinstance(position, Position):
+        if name == "gi_code":
+            return position.routine.code
         native = native_generator(Frame.unflatten(position.routine, position.pc, state.slots))
         state.position, state.slots = NATIVE, (native,)
     elif position is FINISHED:

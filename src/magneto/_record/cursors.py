@@ -76,6 +76,8 @@ class OverSequence(Cursor):
             return effects.exhausted, self._start
         if type(self._items) in (deque, range):
             return effects.skip, self._start, Constant(self._taken)
+        if self._index > len(self._items) - self._backward:  # the list has shrunk
+            raise Unbuildable
         return effects.positioned, self._start, Constant(self._index)
 
 

@@ -101,6 +101,8 @@ def copy_iterator(iterator: Iterator[Any]) -> Iterator[Any]:
     copy = make(*args)  # type: ignore[operator]
     if state and state[0] is not None:
         copy.__setstate__(*state)
+        if type(args[0]) is list and copy.__reduce__()[2:] != tuple(state):
+            raise LookupError("the list has shrunk under it")
     return copy  # type: ignore[no-any-return]
 
 

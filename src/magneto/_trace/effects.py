@@ -54,6 +54,8 @@ def bind(descriptor: Any, obj: Any) -> Any:
     """A C method, bound to an object or, if it is a class method, to a class."""
     if type(descriptor) is types.ClassMethodDescriptorType:
         return descriptor.__get__(None, obj)
+    if obj is None:  # which `__get__` takes to mean that there is no instance
+        return getattr(None, descriptor.__name__)
     return descriptor.__get__(obj, type(obj))
 
 

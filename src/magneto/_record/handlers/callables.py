@@ -113,7 +113,7 @@ def _c_function(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -
             return exceptions.allocate(r, owner, args, kwargs)
         if owner is tuple and len(args) <= 2 and not kwargs:
             return r.run(protocols.new_tuple, *args)
-        if classes.can_allocate(function):
+        if owner is not tuple and classes.can_allocate(function):
             return classes.allocate(r, owner, args[0], [*args[1:], *kwargs.values()])
     elif owner is math:
         return r.compute(function, *args, **kwargs)

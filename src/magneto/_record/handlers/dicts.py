@@ -9,6 +9,7 @@ from typing import Any
 from magneto._record import attributes, pure, stops, tables
 from magneto._record.handlers.iteration import PARTS, VIEW_TYPES, View
 from magneto._record.polyfills import dicts as polyfills
+from magneto._record.polyfills.sets import viewed
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles, methods
 from magneto._record.stops import Stop
@@ -146,6 +147,11 @@ def _view_length(r: Recorder, view: Value, /) -> Value:
 @handles(*methods("__contains__", VIEW_TYPES[0]))
 def _has_key(r: Recorder, view: Value, key: Value, /) -> Result:
     return r.call(Constant(dict.__contains__), [_viewed(view), key], {})
+
+
+@handles(viewed)
+def _dict_of_view(r: Recorder, view: Value, /) -> Value:
+    return _viewed(view)
 
 
 @handles(types.MappingProxyType)

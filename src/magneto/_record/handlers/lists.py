@@ -195,6 +195,8 @@ def _repetition(method: Any) -> Any:
     def handler(r: Recorder, sequence: Value, count: Value, /) -> Value:
         if not hasattr(type(times := _position(r, count)), "__index__"):
             raise Stop(stops.RAISES, "repeating a sequence")
+        if times == 1 and type(sequence.real) is tuple:
+            return sequence
         values = list(sequences.values(r, sequence))
         if abs(times) * max(len(values), 1) > 10 * limits.CONTAINER_LENGTH:
             raise Stop(stops.LIMIT, f"a sequence of {len(values) * times} items is made")

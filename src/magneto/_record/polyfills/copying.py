@@ -26,8 +26,7 @@ def _reduce(obj: Any, protocol: int, /) -> Any:
         or protocol < 2
         or slot_names(cls) is None
         or hasattr(cls, "__getnewargs_ex__")
-        or hasattr(obj, "__dict__")
-        and "__reduce__" in obj.__dict__
+        or "__reduce__" in getattr(obj, "__dict__", ())
     ):
         return call_natively(object.__reduce_ex__, obj, protocol)
     get_arguments = special_method(obj, "__getnewargs__")

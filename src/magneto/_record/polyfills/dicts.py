@@ -153,8 +153,10 @@ def _dicts_equal(left: Any, right: Any, /) -> Any:
         return NotImplemented
     if dict.__len__(left) != dict.__len__(right):
         return False
-    for key in (OrderedDict if isinstance(left, OrderedDict) else dict).__iter__(left):
-        one, other = dict.get(left, key), dict.get(right, key, _MISSING)
+    for key, one in list(
+        (OrderedDict if issubclass(type(left), OrderedDict) else dict).items(left)
+    ):
+        other = dict.get(right, key, _MISSING)
         if other is _MISSING or not (one is other or one == other):
             return False
     return True

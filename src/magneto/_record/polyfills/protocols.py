@@ -157,8 +157,13 @@ def is_abstract_instance(obj: Any, cls: Any) -> Any:
 
 def try_methods(attempts: Any, fallback: Any, symbol: str, left: Any, right: Any) -> Any:
     for method, receiver, other in attempts:
-        bind = getattr(type(method), "__get__", None)
-        result = (method if bind is None else bind(method, receiver, type(receiver)))(other)
+        kind = type(method)
+        if kind is types.FunctionType or kind is types.WrapperDescriptorType:
+            result = method(receiver, other)  # `__get__` would not bind it to None
+        elif hasattr(kind, "__get__"):
+            result = kind.__get__(method, receiver, type(receiver))(other)
+        else:
+            result = method(other)
         if result is not NotImplemented:
             return result
     return fallback(symbol, left, right)

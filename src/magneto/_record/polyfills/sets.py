@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 from typing import Any
 
 from magneto._record.registry import methods, replaces
 
-_KEYS, _ITEMS = type({}.keys()), type({}.items())
+_KEYS: Any = type({}.keys())
+_ITEMS: Any = type({}.items())
+_MISSING = object()
 _SETS = (set, frozenset)
 
 
@@ -99,6 +102,19 @@ def _issubset(members: Any, other: Any, /) -> bool:
 @replaces(*methods("issuperset", *_SETS))
 def _issuperset(members: Any, other: Any, /) -> bool:
     return all(item in members for item in other)
+
+
+@replaces(_ITEMS.__contains__)
+def _has_entry(entries: Any, entry: Any, /) -> bool:
+    if not issubclass(type(entry), tuple) or tuple.__len__(entry) != 2:
+        return False
+    key, wanted = tuple.__iter__(entry)
+    found = dict.get(viewed(entries), key, _MISSING)
+    return found is not _MISSING and (found is wanted or bool(found == wanted))
+
+
+def viewed(view: Any) -> Any:
+    return gc.get_referents(view)[0]
 
 
 @replaces(*methods("isdisjoint", *_SETS, _KEYS))
