@@ -11,12 +11,16 @@ from magneto._trace.checks import ABSENT
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
+    from magneto._record.sequences import Items
     from magneto._record.tables import Table
 
 
 def guard_aliases(r: Recorder) -> None:
     """Objects that were one during the recording are already guarded to be one."""
     _guard_distinct(r, [value.step for value in r.identities.values()])
+    if r.has_address_like_key:
+        for address, value in r.addresses.items():
+            r.guard(steps.EQUALS, r.read(address, steps.CALL, id, value.step).step, address)
     for field in r.written_fields:
         _guard_distinct(r, [value.step for value in r.field_users[field]])
     for kind in {type(items.real) for items in r.sequences if items.written}:
@@ -44,8 +48,9 @@ def guard_aliases(r: Recorder) -> None:
         r.guard(steps.CALL, checks.independent, iterators.step, containers.step)
 
 
-def written_containers(r: Recorder) -> list[Any]:
-    return [each for each in (*r.sequences, *r.tables) if each.written]
+def written_containers(r: Recorder) -> list[Items | Table]:
+    containers: list[Items | Table] = [*r.sequences, *r.tables]
+    return [each for each in containers if each.written]
 
 
 def _guard_distinct(r: Recorder, objects: list[Any]) -> None:
@@ -57,27 +62,48 @@ def _guard_distinct(r: Recorder, objects: list[Any]) -> None:
 
 def heap_is_as_recorded(r: Recorder) -> bool:
     """Whether all that was read still holds, after native code has run in mid-segment."""
-    for table in r.tables:
-        for key, value in table.values.items():
-            if table.has_real(key) != (value is not None):
-                return False
-            if value and isinstance(table.real, dict):
-                if dict.__getitem__(table.real, key) is not value.real:
-                    return False
-    for items in r.sequences:
-        known = items.values if items.values is not None else None
-        count = items.entry_length + len(items.appended) if known is None else len(known)
-        if items.base.__len__(items.real) != count:
+    return (
+        all(map(_table_is_as_recorded, r.tables))
+        and all(map(_sequence_is_as_recorded, r.sequences))
+        and all(
+            _field_is_as_recorded(user, *field)
+            for field, users in r.field_users.items()
+            for user in users
+        )
+        and r.classes_are_unchanged()
+    )
+
+
+def _table_is_as_recorded(table: Table) -> bool:
+    for key, value in table.values.items():
+        if table.has_real(key) != (value is not None):
             return False
-        pairs = enumerate(known) if known is not None else items.read.items()
-        if not items.written and any(items.real[i] is not value.real for i, value in pairs):
-            return False
-    for (owner, name), users in r.field_users.items():
-        for user in users:
-            value = (user.fields or {})[name]
-            if type(value) is Input and not isinstance(value.real, (str, int, tuple)):
-                if effects.read_field(owner, name, user.real) is not value.real:
-                    return False
-            elif value is None and effects.read_field(owner, name, user.real) is not ABSENT:
+        if value and table.base not in (set, frozenset):
+            if dict.__getitem__(table.real, key) is not value.real:
                 return False
-    return r.classes_are_unchanged()
+    return True
+
+
+def _sequence_is_as_recorded(items: Items) -> bool:
+    now = list(items.base.__iter__(items.real))
+    if items.values is not None:
+        known, count = dict(enumerate(items.values)), len(items.values)
+    else:
+        count = items.entry_length + len(items.appended)
+        known = {index % items.entry_length: value for index, value in items.read.items()}
+        known.update(enumerate(items.appended, items.entry_length))
+    return len(now) == count and all(now[index] is value.real for index, value in known.items())
+
+
+def _field_is_as_recorded(user: Input, owner: type, name: str) -> bool:
+    value, now = (user.fields or {})[name], effects.read_field(owner, name, user.real)
+    if value is None:
+        return now is ABSENT
+    # A C getter may make a new number, string or tuple each time.
+    return now is value.real or (type(now) is type(value.real) and _is_equal_data(now, value.real))
+
+
+def _is_equal_data(now: Any, before: Any) -> bool:
+    if type(now) is tuple:
+        return list(map(id, now)) == list(map(id, before))
+    return type(now) in (int, str) and bool(now == before)

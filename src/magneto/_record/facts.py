@@ -74,11 +74,14 @@ def unbound_method(function: Any) -> Any:
 class Facts:
     def __init__(self, hints: Hints) -> None:
         self.hints = hints
+        self.on_pin: Callable[[Any, Input], None] | None = None
         self.checks: list[Step] = []
         self.draws: list[Step] = []
         self.effects: list[Effect] = []
         self.objects: dict[int, Input] = {}  # the outside objects that were looked into
         self.identities: dict[int, Input] = {}  # those that were told apart by identity
+        self.addresses: dict[int, Input] = {}  # the outside objects whose `id()` is a key
+        self.has_address_like_key = False  # a plain int, which may be such an `id()` too
         self.tables: list[Table] = []
         self.sequences: list[Items] = []
         self.field_users: dict[tuple[type, str], list[Input]] = {}
@@ -183,6 +186,8 @@ class Facts:
         if type(real) in LITERAL_TYPES:
             if self.hints.impatient and type(real) is not bool and self.is_varying(value):
                 raise Stop(stops.CHANGING_VALUE, describe(value.step))
+            if self.on_pin:
+                self.on_pin(self, value)
             last = self.checks[-1]
             if last.expression is steps.TYPE_IS and last.args[0] is value.step:
                 self.checks.pop()
@@ -208,6 +213,9 @@ class Facts:
         same = left.real is right.real
         if type(right) is Input and (type(left) is not Input or left.fixed):
             left, right = right, left
+        if type(left) is Input is type(right) and _may_be_copies(left, right):
+            self.guard(steps.IS if same else steps.IS_NOT, left.step, right.step)
+            return same
         if type(left) is not Input or left.fixed:
             for value, other in ((left, right), (right, left)):
                 if type(value) in (Late, Drawn) and type(value.real) is type(other.real):
@@ -283,6 +291,13 @@ class Facts:
         if cls is base or is_immutable_class(cls) or is_immutable_class(base):
             return type.__subclasscheck__(base, cls)
         return bool(self.ask(type.__subclasscheck__, base, cls))
+
+
+def _may_be_copies(left: Value, right: Value) -> bool:
+    """Guards by value do not say whether two equal literals are one object."""
+    kind = type(left.real)
+    by_value = left.fixed and right.fixed and kind in LITERAL_TYPES and kind is not bool
+    return by_value and checks.same_value(left.real, right.real)
 
 
 def _has_weakrefs(obj: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import operator
 import types
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from magneto._record.facts import NotAtEntry
 from magneto._record.stops import Stop, name_of
 from magneto._record.values import (
     LITERAL_TYPES,
+    NONE,
     NUMBER_TYPES,
     SINGLETON_TYPES,
     Constant,
@@ -32,18 +34,16 @@ if TYPE_CHECKING:
 SEQUENCE_TYPES = frozenset({tuple, list, torch.Size})
 _TABLE_TYPES = frozenset({dict, set, frozenset})
 _OPAQUE_CONSTANTS = frozenset({types.GenericAlias, types.UnionType})
+_HARDEST_TO_FORMAT = {float: math.nan, int: -1, bool: False, str: ""}
 _SLICE_FIELDS = ("start", "stop", "step")
 
 # Whether these raise, and the type that they give, follow from their operands' types. Only such
 # a function can be applied to a value that comes too late to be guarded.
-_TOTAL = {
-    *(
-        getattr(operator, name)
-        for name in ["add", "sub", "mul", "iadd", "isub", "imul", "neg", "pos", "abs", "not_"]
-    ),
-    *(getattr(operator, name) for name in ["lt", "le", "eq", "ne", "gt", "ge"]),
-    *(abs, str, repr, ascii, format, primitives.build_string, str.format, str.__mod__, str.join),
-}
+_FORMATTERS = {format, str.format, str.__mod__, operator.mod, operator.imod}
+_TOTAL: set[Any] = {operator.add, operator.sub, operator.iadd, operator.isub, operator.not_}
+_TOTAL |= {operator.neg, operator.pos, operator.abs, abs}
+_TOTAL |= {operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge}
+_TOTAL |= {str, repr, ascii, primitives.build_string, str.join}
 _DIVISIONS = {getattr(operator, p + n) for p in ("", "i") for n in ("truediv", "floordiv", "mod")}
 
 
@@ -112,7 +112,7 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
             unfixed += [leaf for leaf in leaves(r, operand) if not leaf.fixed]
     varying = [leaf for leaf in unfixed if r.is_varying(leaf)]
     unguardable = [leaf for leaf in varying if type(leaf) in (Late, Drawn)]
-    if unguardable and (kwargs or not _is_total(function, args)):
+    if unguardable and (kwargs or not _is_total(r, function, args)):
         raise Stop(stops.TENSOR_VALUE, f"an operand of {name_of(function)}")
     try:
         real = function(*[arg.real for arg in args], **{k: v.real for k, v in kwargs.items()})
@@ -121,20 +121,32 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
             r.pin(leaf)
         raise r.raises(error, *operands) from None
     for leaf in unfixed:
-        r.type_of(leaf) if leaf.varies else r.pin(leaf)
+        if leaf.varies:
+            r.type_of(leaf)
+        else:
+            r.pin(leaf)
     if unguardable:
         return _unguardable(r, real, function, args, varying)
     if varying and type(real) in (*NUMBER_TYPES, str):
         if all(is_immutable(operand.real) for operand in operands):
-            found = r.read(real, steps.CALL, function, *map(r.entry_operand, operands))
+            # A string can be a template or a pattern, and so bring about any kind of error.
+            has_text = any(type(leaf.real) is str for leaf in varying)
+            callee = (_or_unreadable, function) if has_text else (function,)
+            found = r.read(real, steps.CALL, *callee, *map(r.entry_operand, operands))
             found.step.keywords, found.varies = tuple(kwargs), True
             found.formula = () if kwargs else (function, *args)
-            if _is_total(function, args):
-                found.typed = True
+            found.typed = not kwargs and _is_total(r, function, args)
             return found
     for leaf in varying:
         r.pin(leaf)
     return fresh(r, real, function)
+
+
+def _or_unreadable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        raise LookupError from error
 
 
 def is_immutable(real: Any) -> bool:
@@ -143,11 +155,13 @@ def is_immutable(real: Any) -> bool:
     return type(real) not in (list, dict, set, frozenset, slice)
 
 
-def _is_total(function: Any, args: Sequence[Value]) -> bool:
+def _is_total(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
     kinds = [type(arg.real) for arg in args]
     numeric = NUMBER_TYPES.issuperset(kinds)
+    if function is format or (function in _FORMATTERS and kinds[0] is str):
+        return _always_formats(r, function, args)
     if function in _DIVISIONS:
-        return kinds[0] is str or (numeric and args[1].fixed and args[1].real != 0)
+        return numeric and _is_settled(r, args[1]) and args[1].real != 0
     if function in (max, min):
         return numeric and len(set(kinds)) == 1
     if function is float:
@@ -155,10 +169,30 @@ def _is_total(function: Any, args: Sequence[Value]) -> bool:
     if function is int:
         return kinds in ([int], [bool])
     if function is round:
-        return numeric and len(args) == 2 and args[1].fixed
+        return numeric and len(args) == 2 and _is_settled(r, args[1])
     if function in (operator.mul, operator.imul):
         return numeric
-    return function in _TOTAL and not (kinds[0] in SEQUENCE_TYPES and function in (operator.add,))
+    return function in _TOTAL
+
+
+def _is_settled(r: Recorder, value: Value) -> bool:
+    return not r.is_varying(value)
+
+
+def _always_formats(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
+    """Tries the values that a conversion such as `%d`, `%c` or `{0[1]}` can fail for."""
+    template = args[1:] if function is format else args[:1]
+    if not all(_is_settled(r, each) for each in template):
+        return False
+
+    def worst(leaf: Value) -> Value:
+        return Constant(_HARDEST_TO_FORMAT[type(leaf.real)]) if r.is_varying(leaf) else leaf
+
+    try:
+        function(*(frozen(r, arg, worst).real for arg in args))
+    except Exception:
+        return False
+    return True
 
 
 def _unguardable(
@@ -197,15 +231,14 @@ def fresh(r: Recorder, real: Any, function: Any) -> Value:
     """A result that follows from the guards, and shares nothing mutable with its operands."""
     kind = type(real)
     if kind is list:
-        made = sequences.new_list(fresh(r, item, function) for item in real)
-        return made
+        return sequences.new_list(fresh(r, item, function) for item in real)
     if kind is dict:
         pairs = [(Constant(key), fresh(r, item, function)) for key, item in real.items()]
         return tables.new_dict(r, pairs)
     if kind is set:
         made = Made(real, set)
         made.content = tables.Table(real, None)
-        made.content.values = dict.fromkeys(real, Constant(None))
+        made.content.values = dict.fromkeys(real, NONE)
         return made
     if kind is tuple and not is_immutable(real):
         return sequences.new_tuple(fresh(r, item, function) for item in real)

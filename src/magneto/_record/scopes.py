@@ -13,7 +13,6 @@ from magneto._interp.standins import place_of
 from magneto._trace.graph import Scope
 from magneto._trace.steps import Weak
 
-
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep, "<frozen"
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 

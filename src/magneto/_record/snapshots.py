@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from magneto._bytecode.instructions import NULL
 from magneto._bytecode.liveness import live_after
 from magneto._interp.frames import FIRST_LOCAL, Frame, Position
 from magneto._interp.standins import place_of
-from magneto._record.values import NONE, Constant, Input, Value
+from magneto._record.sequences import Items, new_tuple
+from magneto._record.tables import Table
+from magneto._record.values import LITERAL_TYPES, NONE, Constant, Input, Made, Value
 from magneto._trace import steps
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
+_ENDING_UNNOTICED = frozenset({*LITERAL_TYPES, type(None), type, torch.Tensor, torch.nn.Parameter})
+
 
 def freeze(frame: Frame[Value], pc: int) -> tuple[Position, list[Value]]:
     """A dead local is dropped if it would have to be built, or be an output of the graph.
 
-    One from outside costs nothing to keep, and the program may count on its staying alive.
+    What is from outside costs nothing to keep, and the program may count on its staying alive.
     """
     slots, live = frame.flatten(), live_after(frame.routine, pc)
     dead = set()
@@ -27,9 +34,34 @@ def freeze(frame: Frame[Value], pc: int) -> tuple[Position, list[Value]]:
         if index not in live:
             dead.add(index := index + FIRST_LOCAL)
             if slots[index] is not NULL and type(slots[index]) not in (Input, Constant):
-                slots[index] = NONE
+                slots[index] = _kept_alive_by(slots[index])
     empty = tuple(i for i, slot in enumerate(slots) if slot is NULL and i not in dead)
     return Position(frame.routine, frame.pc, empty), slots
+
+
+def _kept_alive_by(dead: Value) -> Value:
+    """A tuple of the objects within whose end the program could notice, or None."""
+    kept: list[Value] = []
+    seen, pending = {dead}, [dead]
+    while pending:
+        value = pending.pop()
+        kind, content = type(value.real), value.content
+        if type(value) is Input:
+            if kind not in _ENDING_UNNOTICED:
+                kept.append(value)
+        elif kind is types.GeneratorType and content.has_cleanup():
+            kept.append(value)
+        elif isinstance(value, Made):
+            parts = [*value.args, value.attributes, *(value.fields or {}).values()]
+            if type(content) is Items:
+                parts += content.values
+            elif type(content) is Table:
+                parts += [*content.keys.values(), *content.values.values()]
+            for part in parts:
+                if part is not None and part not in seen:
+                    seen.add(part)
+                    pending.append(part)
+    return new_tuple(kept) if kept else NONE
 
 
 def real_slots(slots: Sequence[Value]) -> tuple[Any, ...]:

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
 _IDENTITY_HASHES = (object.__hash__, torch.Tensor.__hash__)
+_ALWAYS_PINNED = C_METHOD_TYPES | {types.BuiltinFunctionType, types.MethodWrapperType}
+_LOWEST_ADDRESS = 1 << 16
 
 
 class CustomKey(Stop):
@@ -55,10 +57,11 @@ class Table:
             dict if type(real) is dict else next(b for b in bases if isinstance(real, b))
         )
         self.values: dict[Any, Value | None] = {}
-        self.keys: dict[Any, Value] = {}  # those that are not literals
+        self.keys: dict[Any, Value] = {}  # the stored keys that are not literals
         self.complete = step is None  # the guards imply all the keys, and their order
         self.measured = False  # something depends on how many keys there are
         self.written: set[Any] = set()
+        self.removed: set[Any] = set()  # if one is there again, it is as another, equal key
         self.cleared = False
         self.entry_keys: list[Any] | None = None  # kept from the first write on
         self.version = 0
@@ -135,17 +138,21 @@ def admit(r: Recorder, key: Value) -> Any:
     """Guards all that decides which entry the key finds, and gives the real key."""
     real = key.real
     kind = type(real)
+    if kind is int and real >= _LOWEST_ADDRESS and type(key) is not Address:
+        r.has_address_like_key = True
     if type(key) is Constant:
         return real
     if type(key) is Address:
-        r.tell_apart(key.args[0])
+        r.tell_apart(target := key.args[0])
+        if type(target) is Input:
+            r.addresses[real] = target
     elif kind in LITERAL_TYPES or kind in SINGLETON_TYPES or issubclass(kind, (type, enum.Enum)):
         r.pin(key)
     elif id(real) in r.vouched_keys:
         r.tell_apart(key)
     else:
         r.type_of(key)
-        if key.fixed:
+        if key.fixed and kind in _ALWAYS_PINNED:
             return real
         hasher, equality = r.lookup(kind, "__hash__"), r.lookup(kind, "__eq__")
         assert hasher and equality
@@ -184,14 +191,12 @@ def find(r: Recorder, table: Table, key: Value) -> Value | None:
     if real in table.values or table.step is None:
         return table.values.get(real)
     try:
-        operand = real if type(real) is str else r.entry_operand(table.keys.get(real, key))
+        operand = real if type(real) is str else r.entry_operand(key)
     except NotAtEntry:
         if isinstance(real, (tuple, frozenset)) or table.has_real(real):
             keys(r, table)
             return find(r, table, table.key(real)) if table.has_real(real) else None
         return None  # it did not exist when the container came in
-    if not key.fixed:
-        table.keys.setdefault(real, key)
     return _read(r, table, real, operand)
 
 
@@ -241,10 +246,10 @@ def _guard_keys(r: Recorder, table: Table) -> None:
     source = table.step
     if type(table.real) is not table.base:
         source = r.read(None, steps.CALL, table.base.__iter__, source).step
+    listed = r.read(at_entry, steps.CALL, list, source)
     if all(type(key) is str for key in at_entry):
-        r.guard(steps.KEYS_ARE, source, at_entry)
+        r.guard(steps.NAMES_ARE, listed.step, at_entry)
     else:
-        listed = r.read(at_entry, steps.CALL, list, source)
         r.guard(steps.LENGTH_IS, listed.step, len(at_entry))
         for index, real in enumerate(at_entry):
             key = r.read(real, steps.ITEM, listed.step, index, required=False)
@@ -252,7 +257,7 @@ def _guard_keys(r: Recorder, table: Table) -> None:
                 admit(r, key)
             except CustomKey:
                 r.tell_apart(key)
-            if type(real) not in LITERAL_TYPES:
+            if type(real) not in LITERAL_TYPES and real not in table.removed:
                 table.keys.setdefault(real, key)
     table.complete = table.measured = True
 
@@ -267,6 +272,8 @@ def length(r: Recorder, table: Table) -> Value:
 
 
 def is_empty(r: Recorder, table: Table) -> bool:
+    if any(table.values.values()):
+        return False
     if table.complete or table.written or type(table.real) is not table.base:
         return not keys(r, table)
     r.guard(steps.TRUE if table.real else steps.FALSE, table.step)
@@ -296,6 +303,7 @@ def remove(r: Recorder, table: Table, key: Value) -> None:
         del table.values[key.real]
     else:
         table.values[key.real] = None
+        table.removed.add(key.real)
 
 
 def change(r: Recorder, table: Table, real_key: Any, method: Any, *args: Value) -> None:

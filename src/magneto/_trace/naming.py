@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any
 
 from magneto._torch import modules
 from magneto._trace import steps
 from magneto._trace.steps import Step, Weak
+
+_LITERAL_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+_NAMED_TYPES = (
+    type,
+    types.BuiltinFunctionType,
+    types.FunctionType,
+    types.MethodDescriptorType,
+    types.ModuleType,
+    types.WrapperDescriptorType,
+)
 
 
 def describe(operand: Any) -> str:
@@ -19,11 +30,21 @@ def path_of(operand: Any) -> str:
     return _name(operand, False, 60)
 
 
+def short_name(obj: Any) -> str:
+    """The name of a class or function, or else of the object's class. It runs no user code."""
+    kind = type(obj)
+    return str(obj.__name__ if issubclass(kind, _NAMED_TYPES) else kind.__name__)
+
+
+def _is_literal(obj: Any) -> bool:
+    return all(map(_is_literal, obj)) if type(obj) is tuple else type(obj) in _LITERAL_TYPES
+
+
 def _name(operand: Any, labelled: bool, depth: int) -> str:
     if isinstance(operand, Weak):
         return operand.name
     if not isinstance(operand, Step):
-        return getattr(operand, "__name__", None) or repr(operand)[:80]
+        return repr(operand)[:80] if _is_literal(operand) else short_name(operand)
     if labelled and operand.label is not None:
         return operand.label
     if depth <= 0:

@@ -13,19 +13,20 @@ from typing import Any
 
 from magneto._torch import tensors
 from magneto._trace import checks, steps
+from magneto._trace.naming import short_name
 from magneto._trace.segment import Segment
 from magneto._trace.steps import Guard, Name, Step, Weak
 
-_PRINTABLE = frozenset({type(None), bool, int, str, bytes, type(...)})
+_PRINTABLE = frozenset({type(None), bool, int, str, bytes})
 _serial = itertools.count(1)
 
 
 class GraphFailed(Exception):
-    """The graph raised, and what it did has been undone."""
+    """The graph raised. What it did has been undone, unless this has the error as its cause."""
 
 
 class GuardFailed(Exception):
-    """A guard raised what it never should; the cause says what."""
+    """A guard was interrupted, or raised what it never should; the cause says which."""
 
 
 def render(segment: Segment) -> tuple[str, dict[str, Any]]:
@@ -75,13 +76,13 @@ def build_comparison(segment: Segment) -> Callable[[Any, Any], list[tuple[Guard,
     writer.add(f"with {writer.constant(tensors.no_overrides)}():", 1)
     writer.checks(segment.checks, 2)
     writer.add("return changed", 1)
-    return _define(*writer.finish())  # type: ignore[no-any-return]
+    return _define(*writer.finish())
 
 
-def _define(source: str, namespace: dict[str, Any]) -> Any:
+def _define(source: str, namespace: dict[str, Any]) -> Callable[[Any, Any], Any]:
     filename = f"<magneto trace {next(_serial)}>"
     exec(compile(source, filename, "exec"), namespace)
-    function = namespace.pop("replay")
+    function: Callable[[Any, Any], Any] = namespace.pop("replay")
     # Debuggers and tracebacks can show the source for as long as it can run.
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     weakref.finalize(function, linecache.cache.pop, filename, None).atexit = False
@@ -98,7 +99,7 @@ class _Writer:
         self._weak: dict[int, str] = {}
         self._namespace: dict[str, Any] = {
             # A copy, since a program may patch builtins.
-            "__builtins__": {name: _BUILTINS[name] for name in ("type", "len", "Exception")},
+            "__builtins__": dict(_BUILTINS),
             "MISS": checks.MISS,
             "Unreadable": checks.Unreadable,
             "GraphFailed": GraphFailed,
@@ -130,7 +131,7 @@ class _Writer:
         self.steps(sequence, depth + 1)
         self.add("except Unreadable:", depth)
         self.add("return MISS", depth + 1)
-        self.add("except Exception as error:", depth)
+        self.add("except BaseException as error:", depth)
         self.add("raise GuardFailed from error", depth + 1)
 
     def steps(self, sequence: list[Step], depth: int) -> None:
@@ -172,9 +173,7 @@ class _Writer:
 
     def constant(self, obj: Any) -> str:
         if id(obj) not in self._constants:
-            named = isinstance(obj, type) or callable(obj)
-            hint = getattr(obj, "__name__", "") if named else type(obj).__name__
-            self._constants[id(obj)] = name = f"{_word(hint)}_c{len(self._constants)}"
+            self._constants[id(obj)] = name = f"{_word(short_name(obj))}_c{len(self._constants)}"
             self._namespace[name] = obj
         return self._constants[id(obj)]
 
@@ -185,6 +184,8 @@ class _Writer:
         if expression == steps.TENSOR_IS:
             return f"{self.constant(step.args[1].matches)}({self.operand(step.args[0])})"
         parts = list(map(self.operand, step.args))
+        if expression in (steps.IS, steps.IS_NOT) and type(step.args[1]) in (int, str, bytes):
+            parts[1] = self.constant(step.args[1])  # a literal would be another object
         if expression == steps.CALL:
             if step.keywords:
                 count = len(step.keywords)
@@ -206,7 +207,7 @@ class _Writer:
         return f"{self.constant(checks.same_value)}({value}, {self.operand(literal)})"
 
 
-_BUILTINS = dict(vars(builtins))
+_BUILTINS = {name: vars(builtins)[name] for name in ("type", "len", "map", "str", "BaseException")}
 _NOT_WORD = re.compile(r"[^0-9A-Za-z]+")
 
 

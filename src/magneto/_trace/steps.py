@@ -29,7 +29,7 @@ IS_NOT = "{0} is not {1}"
 TYPE_IS = "type({0}) is {1}"
 EQUALS = "{0} == {1}"
 LENGTH_IS = "len({0}) == {1}"
-KEYS_ARE = "[*{0}] == {1}"
+NAMES_ARE = "{{*map(type, {0})}} <= {{str}} and {0} == {1}"  # a list of plain strings
 HAS = "{1} in {0}"
 LACKS = "{1} not in {0}"
 TRUE = "{0}"

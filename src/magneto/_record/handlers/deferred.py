@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import logging
+import os
 import sys
+import types
 import warnings
 from typing import Any
 
@@ -14,11 +16,15 @@ from magneto._record.handlers.conversions import printable
 from magneto._record.handlers.primitives import namespace
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
+from magneto._record.scopes import is_library
 from magneto._record.stops import Stop, Thrown, name_of
 from magneto._record.values import NONE, Constant, Input, Value, reals
 from magneto._trace import checks, steps
 
 Keywords = dict[str, Value]
+# The guards would ask a logger before the segment's own stores to these.
+_LOGGER_STATE = frozenset({"level", "disabled", "parent", "_disable"})
+_WARN_PARAMETERS = ("category", "stacklevel", "source")
 
 
 def _defer(
@@ -47,13 +53,28 @@ def _defer(
 
 
 def _is_stream(file: Any) -> bool:
-    return issubclass(type(sys.stdout if file is None else file), io.IOBase)
+    """Any other `write` is the program's own, and may change what the program reads next."""
+    write = checks.inherited(type(file), "write")
+    if not issubclass(type(file), io.IOBase):
+        return False
+    if type(write) is types.FunctionType:  # as a notebook's is
+        return _is_installed(write.__code__.co_filename)
+    return type(write) is types.MethodDescriptorType
+
+
+def _is_installed(filename: str) -> bool:
+    return is_library(filename) or f"-packages{os.sep}" in filename
+
+
+def _standard_output(r: Recorder) -> Value:
+    return tables.find_name(r, tables.model(r, r.adopt(vars(sys))), "stdout") or NONE
 
 
 @handles(print)
 def _print(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
     file = kwargs.get("file", NONE)
-    # Any other `write` is likely the program's own, and may change what it reads next.
+    if r.is_object(file, None):
+        file = _standard_output(r)
     if not _is_stream(file.real) or type(file) not in (Constant, Input):
         raise Stop(stops.UNKNOWN_CALL, "the `write` method of this file")
     for name in kwargs.keys() - {"file"}:
@@ -97,7 +118,8 @@ def _logger_query(function: Any) -> Any:
     def handler(r: Recorder, /, *args: Value) -> Value:
         for arg in args[function is not logging.getLogger :]:
             pure.literal(r, arg)
-        if any(type(arg) not in (Input, Constant) for arg in args):
+        is_stale = any(not _LOGGER_STATE.isdisjoint(table.written) for table in r.tables)
+        if is_stale or any(type(arg) not in (Input, Constant) for arg in args):
             raise Stop(stops.UNKNOWN_CALL, name_of(function))
         try:
             real = function(*reals(args))
@@ -114,7 +136,9 @@ for _query in (logging.getLogger, logging.Logger.isEnabledFor, logging.Logger.ge
 
 @handles(warnings.warn)
 def _warn(r: Recorder, message: Value, /, *args: Value, **kwargs: Value) -> Value:
-    kwargs = {**dict(zip(("category", "stacklevel", "source"), args, strict=False)), **kwargs}
+    if len(args) > len(_WARN_PARAMETERS) or kwargs.keys() - _WARN_PARAMETERS[len(args) :]:
+        raise Stop(stops.UNSUPPORTED, "this form of warnings.warn")
+    kwargs.update(zip(_WARN_PARAMETERS, args, strict=False))
     category = r.type_of(message)
     if not issubclass(category, Warning):
         given = kwargs.get("category", NONE)
