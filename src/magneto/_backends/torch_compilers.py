@@ -132,7 +132,7 @@ class TorchCompiler:
     def _compile_marked(
         self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
     ) -> Compiled:
-        from magneto._torch import aot
+        from magneto._torch import aot, aot_repairs
 
         if self._uses_aot and (groups := overlapping_groups(inputs)):
             return self._compile_with_aliases(gm, inputs, groups, scope, kwargs)
@@ -142,7 +142,11 @@ class TorchCompiler:
         trains = self._uses_aot and any(described.requires_grad for described in inputs)
         saved = SavedGraph(gm) if trains and _may_record_history(gm) else None
         aot.mark_inputs(gm, fakes, static)
-        with aot.aot_settings(_cache_tag(inputs), _cacheable_functions()):
+        with (
+            aot.aot_settings(_cache_tag(inputs), _cacheable_functions()),
+            aot_repairs.differentiable_lstm(saved is not None),
+            aot_repairs.unwatched_first_run(),
+        ):
             compiled = self._compile(gm, examples, fakes, scope, **kwargs)
         if saved is not None:
             compiled = with_double_backward(compiled, saved, inputs)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import _C
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -16,8 +17,8 @@ set_grad_enabled = _C._set_grad_enabled
 enter_autocast = torch.amp._enter_autocast
 exit_autocast = torch.amp._exit_autocast
 InferenceGuard = _C._InferenceMode
-ENTER_INFERENCE_GUARD = InferenceGuard.__enter__
-EXIT_INFERENCE_GUARD = InferenceGuard.__exit__
+ENTER_INFERENCE_GUARD = vars(InferenceGuard)["__enter__"].__func__
+EXIT_INFERENCE_GUARD = vars(InferenceGuard)["__exit__"].__func__
 enter_inference_mode = torch.autograd.grad_mode._enter_inference_mode
 exit_inference_mode = torch.autograd.grad_mode._exit_inference_mode
 
@@ -121,6 +122,13 @@ def for_compiling(state: Ambient) -> Iterator[None]:
         set_overrides_state(overrides)
 
 
+def is_default_generator(generator: torch.Generator) -> bool:
+    return generator is torch.default_generator or (
+        generator.device.type != "cpu"
+        and (generator.device.type != "cuda" or generator in torch.cuda.default_generators)
+    )
+
+
 def save_generators() -> Callable[[], None]:
     """Gives a function that rewinds the default random generators to this moment."""
     generators = [torch.default_generator]
@@ -135,6 +143,37 @@ def save_generators() -> Callable[[], None]:
     return rewind
 
 
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+ATTENTION_GETTERS = [getattr(_C, f"_get_{name}_sdp_enabled") for name in _ATTENTION_KERNELS]
+ATTENTION_SETTERS = [getattr(_C, f"_set_sdp_use_{name}") for name in _ATTENTION_KERNELS]
+
+
+def attention_choice() -> tuple[int, ...]:
+    """Whether each attention kernel is allowed, then their order of preference."""
+    return *(getter() for getter in ATTENTION_GETTERS), *_C._get_sdp_priority_order()
+
+
+def set_attention_choice(choice: tuple[Any, ...]) -> None:
+    for setter, allowed in zip(ATTENTION_SETTERS, choice, strict=False):
+        setter(allowed)
+    _C._set_sdp_priority_order(list(choice[len(ATTENTION_SETTERS) :]))
+
+
+def attention_choice_within(backends: Any, set_priority: bool) -> tuple[int, ...]:
+    with torch.nn.attention.sdpa_kernel(backends, set_priority):
+        return attention_choice()
+
+
+def attend(choice: tuple[int, ...], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in a graph for an attention function that is called under a choice of kernels."""
+    before = attention_choice()
+    set_attention_choice(choice)
+    try:
+        return (getattr(torch.nn.functional, name, None) or getattr(torch, name))(*args, **kwargs)
+    finally:
+        set_attention_choice(before)
+
+
 def _existing(owner: Any, names: str) -> list[Any]:
     return [getattr(owner, name) for name in names.split() if hasattr(owner, name)]
 
@@ -146,8 +185,7 @@ SETTING_GETTERS = [
         """get_default_dtype get_num_threads is_anomaly_enabled _get_deterministic_algorithms
         _get_deterministic_algorithms_warn_only _get_cudnn_enabled _get_mkldnn_enabled
         _get_cudnn_benchmark _get_cudnn_deterministic _get_cudnn_allow_tf32 _get_cublas_allow_tf32
-        _get_float32_matmul_precision _get_flash_sdp_enabled _get_mem_efficient_sdp_enabled
-        _get_math_sdp_enabled _get_cudnn_sdp_enabled _get_privateuse1_backend_name
+        _get_float32_matmul_precision _get_privateuse1_backend_name
         _is_autocast_available _get_default_device _cuda_getDevice _cuda_getDeviceCount
         _is_fwd_grad_enabled _get_fp32_precision_getter _get_qengine _is_multithreading_enabled
         _accelerator_getAccelerator _get_accelerator""",
@@ -177,6 +215,8 @@ FIXED_ANSWERS: list[tuple[Any, Any]] = [
     (torch.cuda.is_current_stream_capturing, False),
 ]
 
+is_profiling = _C._autograd._profiler_enabled
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 is_mode_enabled = _C._is_torch_function_mode_enabled
 is_subclass_override_enabled = _C._is_torch_function_enabled
 is_any_autocast_enabled = _C._is_any_autocast_enabled

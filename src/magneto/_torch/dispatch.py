@@ -8,62 +8,34 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import _C
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._library import custom_ops, simple_registry, utils
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_ITEM = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
 
 # These read values, and no tag says so.
-_UNTAGGED_READS = frozenset(
-    [
-        "tensor_split",
-        "_pack_padded_sequence",
-        "_pad_packed_sequence",
-        "_to_sparse",
-        "to_sparse",
-        "_to_sparse_csr",
-        "_nested_tensor_from_mask",
-        "_nested_tensor_from_mask_left_aligned",
-        "nonzero_numpy",
-        "_ctc_loss",
-        "_unique",
-        "unique_dim",
-        "unique_consecutive",
-        "unique_dim_consecutive",
-        "linalg_lstsq",
-    ]
+_UNTAGGED_READS = _names(
+    """tensor_split _pack_padded_sequence _pad_packed_sequence _to_sparse to_sparse _to_sparse_csr
+    _nested_tensor_from_mask _nested_tensor_from_mask_left_aligned nonzero_numpy _ctc_loss _unique
+    unique_dim unique_consecutive unique_dim_consecutive linalg_lstsq"""
 )
 # These update their running statistics, and their schemas do not say so.
 _UNDECLARED_WRITES = frozenset({"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"})
 # Operators that raise for some values. Any that takes an integer tensor is presumed to as well.
-_VALIDATING = ("linalg", "cholesky", "assert", "multinomial", "binary_cross_entropy", "bernoulli")
-_VALIDATING += ("normal", "poisson", "histc", "lu_", "inverse", "quantile")
+_VALIDATING = _names(
+    """linalg cholesky assert multinomial binary_cross_entropy bernoulli normal poisson histc lu_
+    inverse quantile"""
+)
 _DIVIDING = ("div", "remainder", "fmod", "floor_divide", "pow")
-_NEVER_FAILING = frozenset(
-    [
-        "_to_copy",
-        "copy_",
-        "clone",
-        "cat",
-        "stack",
-        "sum",
-        "cumsum",
-        "max",
-        "min",
-        "any",
-        "all",
-        "fill_",
-        "zero_",
-        "detach",
-        "alias",
-        "where",
-        "_local_scalar_dense",
-        "lift_fresh",
-        "sort",
-        "argmax",
-        "argmin",
-        "repeat",
-        "_unsafe_view",
-    ]
+_NEVER_FAILING = _names(
+    """_to_copy copy_ clone cat stack sum cumsum max min any all fill_ zero_ detach alias where
+    _local_scalar_dense lift_fresh sort argmax argmin repeat _unsafe_view"""
 )
 
 
@@ -120,9 +92,11 @@ class Probe(TorchDispatchMode):
     reshaped: tuple[torch.Tensor, ...] = ()  # their sizes, strides or storage changed
     written: tuple[torch.Tensor, ...] = ()
     may_fail = False  # it raises for some values
+    numbers: tuple[torch.Tensor, ...] = ()  # operands that stood for Python numbers
 
-    def __init__(self) -> None:
-        pass  # the base class only sets up `with`, which is too slow to use for every operation
+    def __init__(self, operands: list[torch.Tensor], indexing: bool) -> None:
+        # The base class only sets up `with`, which is too slow to use for every operation.
+        self._operands, self._indexing = operands, indexing
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -137,6 +111,11 @@ class Probe(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op in _ITEM and (self._indexing or not self.ran):
+            # Before any other operator, it is the parser of the arguments that asks.
+            if any(args[0] is operand for operand in self._operands):
+                self.numbers += (args[0],)
+                return op(*args)
         self.ran = True
         if not isinstance(op, torch._ops.OpOverload):
             self.reads_values = self.may_fail = self.random = True
@@ -180,6 +159,9 @@ def _sizes_are_given(name: str, args: Any, kwargs: Any) -> bool:
     return name == "repeat_interleave" and kwargs.get("output_size") is not None
 
 
+is_wrapper_subclass = is_traceable_wrapper_subclass
+
+
 def is_operator(obj: Any) -> bool:
     return issubclass(type(obj), (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
 
@@ -190,18 +172,17 @@ def is_builtin_operator(op: Any) -> bool:
 
 def can_be_compiled(op: Any) -> bool:
     """Whether a compiler can work out a custom operator's results without running it."""
-    from torch._library.simple_registry import singleton
+    return all(map(_has_fake_kernel, _overloads(op)))
 
-    names = [each.name() for each in _overloads(op)]
-    return all(
-        singleton.find(name).fake_impl.kernel is not None
-        or (
-            _C._dispatch_has_kernel(name)
-            and any(
-                _C._dispatch_has_kernel_for_dispatch_key(name, key) for key in ("Meta", _COMPOSITE)
-            )
-        )
-        for name in names
+
+def _has_fake_kernel(op: Any) -> bool:
+    name = op.name()
+    if (definition := custom_ops.OPDEFS.get(name)) is not None:
+        # These all register a fake kernel, which raises if the user gave none.
+        return bool(definition._abstract_fn or utils.can_generate_trivial_fake_impl(op))
+    return simple_registry.singleton.find(name).fake_impl.kernel is not None or (
+        _C._dispatch_has_kernel(name)
+        and any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in ("Meta", _COMPOSITE))
     )
 
 
@@ -212,3 +193,4 @@ def _overloads(op: Any) -> list[Any]:
 
 
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+OPERATOR_OF_DEFINITION = "_opoverload"

@@ -5,12 +5,18 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any
 
+from torch.distributions import utils
 from torch.nn.modules import module as _source
+from torch.nn.modules import transformer
 from torch.nn.modules.module import Module
+
+from magneto._torch import tensors
 
 CALL = Module.__dict__["__call__"]
 CALL_IMPL = Module.__dict__["_call_impl"]
 GETATTR = Module.__dict__["__getattr__"]
+LAZY_PROPERTY_OF_CLASS = utils._lazy_property_and_property
+DETECT_CAUSAL_MASK = transformer._detect_is_causal_mask
 TABLES = ("_parameters", "_buffers", "_modules")
 CALL_IMPL_NAME = "_call_impl"
 COMPILED_CALL_NAME = "_compiled_call_impl"
@@ -38,3 +44,10 @@ def has_no_global_hooks() -> bool:
 
 def global_hook_tables() -> list[Any]:
     return [vars(_source)[name] for name in _GLOBAL_TABLES]
+
+
+def has_flat_weights(rnn: Any) -> bool:
+    """Whether `flatten_parameters` has nothing left to do."""
+    weights = [weight for weight in rnn._flat_weights if weight is not None]
+    with tensors.no_overrides():
+        return len({tensors.storage_id(weight) for weight in weights if weight.is_cuda}) <= 1

@@ -25,10 +25,17 @@ make_subclass = torch.Tensor._make_subclass
 OVERRIDE_TESTS = (_C._has_torch_function_unary, _C._has_torch_function_variadic)
 OVERRIDE_TEST_OF_SEQUENCE = _C._has_torch_function
 check_with = torch._check_with
+parse_conversion = _C._nn._parse_to
+can_share_data = torch._has_compatible_shallow_copy_type
+assert_true = torch.ops.aten._assert_async.msg
+assert_number = torch.ops.aten._assert_scalar.default
+pack_padded = torch._pack_padded_sequence
+pad_packed = torch._pad_packed_sequence
 default_device_type = _C._get_default_device
 DEFAULT_SETUP_CONTEXT = inspect.getattr_static(torch.autograd.Function, "setup_context")
 
 _NAMESPACES = (_C._nn, _C._linalg, _C._fft, _C._special)  # type: ignore[attr-defined]
+_NAMES_OF_EFFECTS = frozenset({"warn", "any"})
 _PYTHON_MODULES = ("torch.nn.functional", "torch.functional")
 
 
@@ -103,9 +110,24 @@ def is_builtin_function(function: Any) -> bool:
     return any(owner is namespace for namespace in _NAMESPACES)
 
 
+def has_python_effects(function: types.FunctionType, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this call of such a function may warn, or branch on a tensor's values."""
+    names = function.__code__.co_names
+    if not _NAMES_OF_EFFECTS.isdisjoint(names):
+        return True
+    given = dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs
+    if "_get_softmax_dim" in names:
+        return given.get("dim") is None
+    return "_Reduction" in names and any(
+        given.get(name) is not None for name in ("size_average", "reduce")
+    )
+
+
 def is_python_function(function: types.FunctionType) -> bool:
     """One of torch's Python functions that go into a graph whole, such as `F.layer_norm`."""
     module = function.__module__
+    if function is torch.manual_seed:  # which importing Dynamo replaces with a wrapper
+        return function.__globals__.get("__name__") in ("torch.random", "torch._compile")
     return (
         type(module) is str
         and module in _PYTHON_MODULES
@@ -114,6 +136,69 @@ def is_python_function(function: types.FunctionType) -> bool:
         and vars(sys.modules[module]).get(function.__name__) is function
         and not function.__name__.startswith("_")
     )
+
+
+def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    flags = tensor.is_conj(), tensor.is_neg(), tensor.is_inference()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, flags
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return bool(tensor._is_view())
+
+
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor shares its storage."""
+    return bool(_C._storage_Use_Count(storage_id(tensor)) == 1)
+
+
+def leaf_over(cls: Any, data: torch.Tensor) -> Any:
+    """A new leaf that requires grad, and shares the storage of `data`."""
+    with no_overrides():
+        return make_subclass(cls, data, True)
+
+
+def empty_leaf(cls: Any, shape: Any, strides: Any, dtype: Any, device: Any) -> Any:
+    with no_overrides():
+        return leaf_over(cls, torch.empty_strided(shape, strides, dtype=dtype, device=device))
+
+
+def fill_new(
+    method: Any, shape: Any, strides: Any, dtype: Any, device: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    return method(torch.empty_strided(shape, strides, dtype=dtype, device=device), *args, **kwargs)
+
+
+def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    with no_overrides():
+        tensor.data = data
+
+
+class _WithData(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, data: torch.Tensor) -> Any:
+        return data_of(data)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return grads[0], None
+
+
+def with_data(tensor: torch.Tensor, data: torch.Tensor) -> Any:
+    """What `tensor` is after `tensor.data = data`: new values, with its place in autograd."""
+    with torch.enable_grad():
+        return _WithData.apply(tensor, data)  # type: ignore[no-untyped-call]
+
+
+def script_source(function: Any) -> Any:
+    """The Python function that a TorchScript function was compiled from, if that is known."""
+    return getattr(function, "_torchdynamo_inline", None)
+
+
+def script_signature(function: Any) -> tuple[dict[str, str], list[str]]:
+    """The types of a TorchScript function's parameters, by name, and of its results."""
+    schema = function.schema
+    return {a.name: str(a.type) for a in schema.arguments}, [str(r.type) for r in schema.returns]
 
 
 def history_name(tensor: torch.Tensor) -> str | None:

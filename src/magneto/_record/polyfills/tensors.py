@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -50,6 +51,40 @@ class OverridesBlock:
         ambient.set_overrides_state(self._before)
 
 
+def choose_attention(backends: Any, set_priority: bool = False) -> Any:
+    before = ambient.attention_choice()
+    ambient.set_attention_choice(ambient.attention_choice_within(backends, set_priority))
+    try:
+        yield {}
+    finally:
+        ambient.set_attention_choice(before)
+
+
+class IdleLabel(contextlib.ContextDecorator):
+    """A `record_function` that no profiler is watching."""
+
+    def __init__(self, name: str, args: str | None = None) -> None:
+        self.name, self.args = name, args
+
+    def __enter__(self) -> IdleLabel:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        pass
+
+
+def index_by_number(method: Any, tensor: Any, dim: int, number: Any, *rest: Any) -> Any:
+    return method(torch.select(tensor, dim, number.item()), *rest)
+
+
+def call_with_tuple(function: Any, items: Any) -> Any:
+    return function(tuple(items))
+
+
+def make_requiring_grad(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs, requires_grad=False).requires_grad_()
+
+
 def legacy_tensor(dtype: torch.dtype, device: Any, args: tuple[Any, ...]) -> torch.Tensor:
     """`torch.FloatTensor(...)` and its like."""
     if len(args) != 1 or isinstance(args[0], int):
@@ -68,6 +103,65 @@ def stack_of(data: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
     if isinstance(data, (list, tuple)):
         return torch.stack([stack_of(item, dtype, device) for item in data])
     return torch.full((), data, dtype=dtype, device=device)
+
+
+Runs = tuple[tuple[int, int], ...]
+
+
+def pack(padded: torch.Tensor, runs: Runs, batch_first: bool) -> Any:
+    by_step = padded.transpose(0, 1) if batch_first else padded
+    parts, batch_sizes, start = [], [], 0
+    for steps, size in runs:
+        parts.append(by_step[start : start + steps, :size].flatten(0, 1))
+        batch_sizes += [size] * steps
+        start += steps
+    return torch.cat(parts), torch.tensor(batch_sizes, device="cpu")
+
+
+def _stretches(data: torch.Tensor, runs: Runs) -> list[torch.Tensor]:
+    parts = torch.split(data, [steps * size for steps, size in runs])
+    return [torch.unflatten(part, 0, run) for part, run in zip(parts, runs, strict=True)]
+
+
+def pad(
+    data: torch.Tensor, runs: Runs, batch_first: bool, filler: float, lengths: Any, total: int
+) -> Any:
+    padded, start = data.new_full((total, len(lengths), *data.shape[1:]), filler), 0
+    for part in _stretches(data, runs):
+        padded[start : start + len(part), : part.size(1)] = part
+        start += len(part)
+    return padded.transpose(0, 1) if batch_first else padded, torch.tensor(lengths, device="cpu")
+
+
+def recur(function: Any, data: Any, runs: Runs, hidden: Any, weights: Any, *settings: Any) -> Any:
+    """A recurrent network over packed data, one layer and direction at a time."""
+    has_biases, layers, dropout, training, bidirectional = settings
+    states = [hidden] if isinstance(hidden, torch.Tensor) else hidden
+    directions = 2 if bidirectional else 1
+    count, finals = len(weights) // (layers * directions), []
+    for layer in range(layers):
+        parts, outputs = _stretches(torch.dropout(data, dropout, training and layer > 0), runs), []
+        for direction in range(directions):
+            index = layer * directions + direction
+            own = weights[index * count : (index + 1) * count], has_biases, 1, 0.0, training
+            first = [state[index : index + 1] for state in states]
+            output, last = _sweep(function, parts, first, own, backward=direction == 1)
+            outputs.append(output)
+            finals.append(last)
+        data = torch.cat(outputs, 1)
+    return data, *[torch.cat(each) for each in zip(*finals, strict=True)]
+
+
+def _sweep(function: Any, parts: Any, states: Any, settings: Any, backward: bool) -> Any:
+    outputs = []
+    for part in reversed(parts) if backward else parts:
+        size = part.size(1)
+        live = [state[:, :size] for state in states]
+        steps = part.flip(0) if backward else part
+        output, *live = function(steps, live if len(live) > 1 else live[0], *settings, False, False)
+        states = [torch.cat([new, old[:, size:]], 1) for new, old in zip(live, states, strict=True)]
+        outputs.append((output.flip(0) if backward else output).flatten(0, 1))
+    return torch.cat(outputs[::-1] if backward else outputs), states
 
 
 class _IdleContext:

@@ -12,21 +12,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_ARITHMETIC = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-]
+_ARITHMETIC = _names("add sub mul truediv floordiv mod pow matmul and or xor lshift rshift")
 _MIRRORS = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 # The method behind an operator when the tensor is on its left, and when only on its right.
@@ -39,6 +25,7 @@ for _name in _ARITHMETIC:
     OUT_OF_PLACE[_in_place] = _plain
 for _name, _mirror in _MIRRORS.items():
     OPERATOR_METHODS[getattr(operator, _name)] = f"__{_name}__", f"__{_mirror}__"
+UPDATING = frozenset(OUT_OF_PLACE)
 BINARY_METHODS = frozenset(name for pair in OPERATOR_METHODS.values() for name in pair)
 for _name in ("neg", "pos", "invert", "abs"):
     OPERATOR_METHODS[getattr(operator, _name)] = f"__{_name}__", ""
@@ -77,13 +64,19 @@ SHAPED_BY_SIZE = _names(
     """squeeze squeeze_ squeeze_copy unbind unbind_copy split unsafe_split split_copy chunk
     unsafe_chunk tensor_split hsplit vsplit dsplit"""
 )
-# They give their operand back, or not, as its strides have it.
-COPYING_IF_NEEDED = _names("contiguous to")
+# Whether these give their operand back does not depend on its sizes or strides.
+KEEPING_BY_TYPE = _names(
+    """float double half bfloat16 long int bool byte cpu cuda type type_as as_tensor flatten
+    dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"""
+)
+ATTENDING = _names(
+    """scaled_dot_product_attention multi_head_attention_forward _native_multi_head_attention
+    _transformer_encoder_layer_fwd"""
+)
+INDEXING = _names("__getitem__ __setitem__")
 MOVING_STORAGE = _names("set_ resize_ resize_as_")
 FROM_DATA = _names("tensor as_tensor asarray new_tensor")
 # With a tensor for their sizes, they read it before any operator is dispatched.
-READING_VALUES = _names(
-    "tensor_split _pack_padded_sequence _pad_packed_sequence tensor as_tensor asarray"
-)
+READING_VALUES = _names("tensor_split")
 # Under a dispatch mode these pick other kernels than eager does. They only compute a result.
 UNPROBED = _names("linear matmul __matmul__ __rmatmul__ linalg_svdvals linalg_eigvalsh")

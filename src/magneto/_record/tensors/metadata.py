@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from magneto._record import fields, pure, stops
 from magneto._record.recorder import Recorder
-from magneto._record.registry import gets, handles, sets
+from magneto._record.registry import HandlerT, gets, handles, sets
 from magneto._record.stops import Stop
-from magneto._record.tensors import inputs, operations, overrides, scalars, sizes
+from magneto._record.tensors import assumptions, inputs, operations, overrides, scalars, sizes
 from magneto._record.tensors.operations import (
-    SPECIAL_FUNCTIONS,
-    SPECIAL_METHODS,
     Arguments,
     Keywords,
+    special,
 )
 from magneto._record.values import NONE, Constant, Input, Result, Value, reals
 from magneto._torch import tensors
@@ -26,19 +26,7 @@ from magneto._trace.graph import FIXED, FUNCTION
 _ATTRIBUTES = vars(tensors.TensorBase)
 
 
-def special(names: str, also_functions: bool = False) -> Any:
-    """The handler takes (recorder, callable, args, kwargs), and may decline by giving None."""
-
-    def register(handler: Any) -> Any:
-        SPECIAL_METHODS.update(dict.fromkeys(names.split(), handler))
-        if also_functions:
-            SPECIAL_FUNCTIONS.update(dict.fromkeys(names.split(), handler))
-        return handler
-
-    return register
-
-
-def _answer(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Value:
+def answer(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Value:
     for operand in (*args, *kwargs.values()):
         is_tensor = isinstance(operand.real, torch.Tensor)
         inputs.inspect(r, operand) if is_tensor else pure.literal(r, operand)
@@ -52,7 +40,12 @@ special(
     """dim ndimension is_floating_point is_complex is_signed element_size get_device is_conj is_neg
     result_type has_names""",
     also_functions=True,
-)(_answer)
+)(answer)
+
+
+@handles(tensors.can_share_data)
+def _can_share_data(r: Recorder, /, *args: Value) -> Value:
+    return answer(r, tensors.can_share_data, list(args), {})
 
 
 @special("stride is_contiguous")
@@ -61,11 +54,9 @@ def _layout(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Valu
     if type(tensor) is not Input or tensor.content.node.variance == FIXED:
         if type(tensor) is not Input:
             sizes.settle_layout(r, tensor)
-        return _answer(r, method, args, kwargs)
-    answer = _answer(r, method, args, kwargs)
-    found = r.read(
-        answer.real, steps.CALL, method, *map(r.entry_operand, (*args, *kwargs.values()))
-    )
+        return answer(r, method, args, kwargs)
+    real = answer(r, method, args, kwargs).real
+    found = r.read(real, steps.CALL, method, *map(r.entry_operand, (*args, *kwargs.values())))
     found.step.keywords = tuple(kwargs)
     return found
 
@@ -74,7 +65,7 @@ def _layout(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Valu
 def _size(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
     every = sizes.of(r, args[0])
     dim = args[1] if len(args) > 1 else kwargs.get("dim", NONE)
-    _answer(r, method, args, kwargs)  # raises for a bad dimension
+    answer(r, method, args, kwargs)  # raises for a bad dimension
     return sizes.as_size(every) if r.is_object(dim, None) else every[dim.real]
 
 
@@ -111,7 +102,9 @@ def _to_list(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Val
 def _convert(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
     tensor, name = inputs.inspect(r, args[0]), method.__name__
     if operations.is_known(r, tensor) and tensor.real.numel() == 1 and not tensor.real.is_complex():
-        return _answer(r, method, args, kwargs)
+        return answer(r, method, args, kwargs)
+    if name in ("__bool__", "is_nonzero") and (assumed := assumptions.truth(r, tensor)):
+        return assumed
     dtype = tensor.real.dtype
     if name == "__float__" or (name in ("__int__", "__index__") and not dtype.is_floating_point):
         number = scalars.item(r, tensor)
@@ -122,18 +115,11 @@ def _convert(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Val
 
 @special("type")
 def _type(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value | None:
-    return _answer(r, method, args, kwargs) if len(args) == 1 and not kwargs else None
+    return answer(r, method, args, kwargs) if len(args) == 1 and not kwargs else None
 
 
-@special("requires_grad_")
-def _require_grad(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
-    wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", Constant(True))
-    _set_requires_grad(r, args[0], wanted)
-    return args[0]
-
-
-def _getter(names: str) -> Any:
-    def register(handler: Any) -> Any:
+def _getter(names: str) -> Callable[[HandlerT], HandlerT]:
+    def register(handler: HandlerT) -> HandlerT:
         for name in names.split():
             if name in _ATTRIBUTES:
                 gets(_ATTRIBUTES[name])(_overridable(name, handler))
@@ -175,12 +161,15 @@ def _data(r: Recorder, tensor: Value, name: str) -> Value:
 
 
 @_getter("grad is_leaf grad_fn")
-def _autograd_field(r: Recorder, tensor: Value, name: str) -> Value:
+def autograd_field(r: Recorder, tensor: Value, name: str) -> Value:
     tensor = inputs.inspect(r, tensor)
-    if type(tensor) is Input and (name == "grad" or tensor.node is tensor.content.node):
-        return fields.read(r, tensor, tensors.TensorBase, name) or NONE
-    if name == "is_leaf" or not tensor.real.requires_grad:
-        return Constant(_ATTRIBUTES[name].__get__(tensor.real))
+    real = tensor.real
+    if type(tensor) is Input:
+        gained_history = real.grad_fn is not None and tensors.storage_id(real) in r.graph.writes
+        if name == "grad" or not gained_history:
+            return fields.read(r, tensor, tensors.TensorBase, name) or NONE
+    if name == "is_leaf" or real.is_leaf:
+        return Constant(_ATTRIBUTES[name].__get__(real))
     raise Stop(stops.AUTOGRAD, f"reading .{name}")
 
 
@@ -196,13 +185,4 @@ def _set_grad(r: Recorder, tensor: Value, grad: Value) -> Value:
         if (grad.real.dtype, grad.real.device) != (tensor.real.dtype, tensor.real.device):
             raise Stop(stops.AUTOGRAD, "setting .grad")
     fields.write(r, tensor, tensors.TensorBase, "grad", grad)
-    return NONE
-
-
-@sets(_ATTRIBUTES["requires_grad"])
-def _set_requires_grad(r: Recorder, tensor: Value, wanted: Value) -> Value:
-    real = inputs.inspect(r, tensor).real
-    unchanged = pure.literal(r, wanted) is real.requires_grad
-    if not unchanged or not r.pin(_autograd_field(r, tensor, "is_leaf")):
-        raise Stop(stops.TENSOR_METADATA, "setting requires_grad")
     return NONE

@@ -30,6 +30,7 @@ class Modes:
         self._stack: list[Value] | None = None
         self._entry_stack: list[Value] = []
         self._entry_details: tuple[Any, ...] | None = None
+        self._entry_attention: tuple[int, ...] | None = None
 
     def stack(self, r: Recorder) -> list[Value]:
         """Whoever changes it must change the real one too."""
@@ -51,6 +52,14 @@ class Modes:
             found = r.read(None, steps.CALL, ambient.autocast_details)
             r.guard(steps.EQUALS, found.step, self._entry_details)
 
+    def changed_attention(self, r: Recorder) -> tuple[int, ...] | None:
+        """Guards which attention kernels are allowed, and gives the choice if it is a new one."""
+        choice = ambient.attention_choice()
+        if self._entry_attention is None:
+            self._entry_attention = choice
+            r.guard(steps.EQUALS, r.read(None, steps.CALL, ambient.attention_choice).step, choice)
+        return None if choice == self._entry_attention else choice
+
     @contextlib.contextmanager
     def as_the_program_has_them(self) -> Iterator[None]:
         self.update_real_state()
@@ -65,12 +74,14 @@ class Modes:
     def log_changes(self, r: Recorder) -> None:
         for guard, grad in self.inference_guards:
             r.effect(ambient.set_grad_enabled, Constant(grad))
-            r.effect(ambient.InferenceGuard.__enter__, guard)
+            r.effect(ambient.ENTER_INFERENCE_GUARD, guard)
         now = Ambient(*ambient.current())
         if self.inference_guards or now[:3] != self.entry[:3]:
             r.effect(ambient.restore, Constant(now))
         if self._entry_details not in (None, details := ambient.autocast_details()):
             r.effect(ambient.set_autocast_details, Constant(details))
+        if self._entry_attention and (choice := self.changed_attention(r)):
+            r.effect(ambient.set_attention_choice, Constant(choice))
         if self._stack is not None and self._stack != self._entry_stack:
             for _ in self._entry_stack:
                 r.effect(ambient.pop_mode)

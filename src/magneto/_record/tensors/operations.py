@@ -4,41 +4,59 @@ from __future__ import annotations
 
 import enum
 import operator
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
 from magneto._interp import standins
-from magneto._record import pure, sequences, stops
+from magneto._record import pure, sequences, stops, tables
+from magneto._record.polyfills import tensors as polyfills
 from magneto._record.stops import Abandon, Stop, Thrown
-from magneto._record.tensors import inputs, kinds, overrides, sizes
+from magneto._record.tensors import inputs, kinds, overrides, sampling, sizes
 from magneto._record.values import (
     NONE,
     NOT_IMPLEMENTED,
     NUMBER_TYPES,
     Constant,
-    Input,
     Produced,
     Result,
     Value,
+    reals,
 )
-from magneto._torch import dispatch, tensors
-from magneto._trace.graph import BY_VALUES, FIXED, FUNCTION, METHOD, Node
+from magneto._torch import ambient, dispatch, tensors
+from magneto._trace.graph import BY_VALUES, FIXED, FUNCTION, METHOD, Node, map_nodes
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
 Arguments = list[Value]
 Keywords = dict[str, Value]
+HandlerT = TypeVar("HandlerT")
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-_AS_THEY_ARE = {type(None), type(...), str, complex, torch.dtype, torch.device, torch.layout}
-_AS_THEY_ARE |= {torch.memory_format}
+_AS_THEY_ARE: set[type] = {type(None), type(...), str, complex}
+_AS_THEY_ARE |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _PYTHON_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool, complex: torch.cdouble}
+
+STAND_IN = object()  # with a storage, the key in the memo for a tensor whose `.data` was replaced
 
 # By name: the methods and functions that need more than a node.
 SPECIAL_METHODS: dict[str, Any] = {}
 SPECIAL_FUNCTIONS: dict[str, Any] = {}
+
+
+def special(names: str, also_functions: bool = False) -> Callable[[HandlerT], HandlerT]:
+    """The handler takes (recorder, callable, args, kwargs), and may decline by giving None."""
+
+    def register(handler: HandlerT) -> HandlerT:
+        SPECIAL_METHODS.update(dict.fromkeys(names.split(), handler))
+        if also_functions:
+            SPECIAL_FUNCTIONS.update(dict.fromkeys(names.split(), handler))
+        return handler
+
+    return register
 
 
 class NotAnOperand(Stop):
@@ -50,6 +68,12 @@ def call_function(r: Recorder, function: Any, args: Arguments, kwargs: Keywords)
     name = function.__name__
     if redirected := overrides.intercept(r, function, args, kwargs):
         return redirected
+    if type(function) is FunctionType:
+        given = {key: value.real for key, value in kwargs.items()}
+        if tensors.has_python_effects(function, reals(args), given):
+            return r.enter(Constant(function), args, kwargs)
+    if name != "asarray" and (leaf := _made_requiring_grad(r, function, args, kwargs)):
+        return leaf
     if (special := SPECIAL_FUNCTIONS.get(name)) and (found := special(r, function, args, kwargs)):
         return found  # type: ignore[no-any-return]
     return record(r, FUNCTION, function, function, name, args, kwargs)
@@ -58,13 +82,25 @@ def call_function(r: Recorder, function: Any, args: Arguments, kwargs: Keywords)
 def call_method(r: Recorder, method: Any, name: str, args: Arguments, kwargs: Keywords) -> Result:
     if redirected := overrides.intercept(r, method, args, kwargs):
         return redirected
+    if name.startswith("new_") and (leaf := _made_requiring_grad(r, method, args, kwargs)):
+        return leaf
     if (special := SPECIAL_METHODS.get(name)) and (found := special(r, method, args, kwargs)):
         return found  # type: ignore[no-any-return]
-    if name in ("__getitem__", "__setitem__"):
+    if name in kinds.INDEXING:
         return record(r, FUNCTION, getattr(operator, name), method, name, args, kwargs)
     if name in kinds.BINARY_METHODS and len(args) == 2 and _is_foreign(r, args[1]):
         return NOT_IMPLEMENTED
     return record(r, METHOD, name, method, name, args, kwargs)
+
+
+def _made_requiring_grad(
+    r: Recorder, function: Any, args: Arguments, kwargs: Keywords
+) -> Result | None:
+    if "requires_grad" not in kwargs or pure.literal(r, kwargs["requires_grad"]) is not True:
+        return None
+    rest = {name: value for name, value in kwargs.items() if name != "requires_grad"}
+    arguments = sequences.new_tuple(args), tables.new_namespace(rest)
+    return r.run(polyfills.make_requiring_grad, Constant(function), *arguments)
 
 
 def _is_foreign(r: Recorder, operand: Value) -> bool:
@@ -109,12 +145,14 @@ def try_operator(r: Recorder, function: Any, operands: Arguments) -> Value | Non
 class _Operands:
     """Turns values into the arguments of a node, guarding whatever becomes a constant."""
 
-    def __init__(self, r: Recorder, name: str, custom: bool) -> None:
+    def __init__(self, r: Recorder, name: str, custom: bool, is_method: bool) -> None:
         self._r = r
+        self._has_receiver = is_method or name in kinds.INDEXING
         self._name = name
         self._elementwise = kinds.is_elementwise(name)
+        static = r.hints.dynamic is False and not r.graph.has_varying_sizes
         self._ints_may_vary = self._elementwise or not (
-            custom or name in kinds.RANK_BY_NUMBER or r.hints.dynamic is False
+            custom or static or name in kinds.RANK_BY_NUMBER
         )
         self.tensors: list[Value] = []
         self.variance = FIXED
@@ -122,7 +160,7 @@ class _Operands:
 
     def convert(self, value: Value, may_vary: bool = True) -> Any:
         r, real = self._r, value.real
-        kind = type(real)
+        kind: Any = type(real)
         if kind is torch.Tensor or issubclass(kind, torch.Tensor):
             tensor = inputs.inspect(r, value)
             assert tensor.node is not None
@@ -139,7 +177,25 @@ class _Operands:
             return items if kind is list else tuple(items)
         if kind is slice:
             return slice(*map(self.convert, pure.slice_parts(r, value)))
-        return self._unusual(value)
+        return self._unusual(value, may_vary)
+
+    def with_numbers(self, probe: dispatch.Probe, arguments: Any) -> Any:
+        """Puts in numbers for constant tensors that were read as such: no compiler reads them."""
+        r, numbers = self._r, {}
+        for tensor in dict.fromkeys(self.tensors):
+            real, reads = tensor.real, sum(each is tensor.real for each in probe.numbers)
+            if not reads:
+                continue
+            only_a_number = reads >= self.tensors.count(tensor) and real.dtype is not torch.bool
+            only_a_number &= real.dtype is not torch.uint8 and not self._is_receiver(tensor)
+            if only_a_number and is_known(r, tensor):
+                numbers[tensor.node] = real.item()
+            else:
+                probe.reads_values = probe.may_fail = True
+        return map_nodes(arguments, lambda node: numbers.get(node, node))
+
+    def _is_receiver(self, tensor: Value) -> bool:
+        return self._has_receiver and tensor is self.tensors[0]
 
     def _number(self, value: Value, may_vary: bool) -> Any:
         is_float = type(value.real) is float
@@ -153,7 +209,7 @@ class _Operands:
                 self.variance = max(self.variance, number.variance)
         return number
 
-    def _unusual(self, value: Value) -> Any:
+    def _unusual(self, value: Value, may_vary: bool) -> Any:
         r, real = self._r, value.real
         kind = r.type_of(value)
         if kind is range:
@@ -162,17 +218,19 @@ class _Operands:
             return _PYTHON_DTYPES[real]
         if kind is tensors.LegacyTensorType:
             return f"{r.pin(value).__module__}.{real.__name__}"
-        if issubclass(kind, enum.Enum) and (
-            base := next((b for b in (int, float, str) if issubclass(kind, b)), None)
-        ):
-            return base.__new__(base, r.pin(value)._value_)
+        if issubclass(kind, enum.Enum):
+            for base in (int, float, str):
+                if issubclass(kind, base):
+                    return base(r.pin(value)._value_)
         if (
             kind.__module__ == "numpy"
             and pure.is_scalar(real)
             and self._name not in kinds.FROM_DATA
         ):
             if real.dtype.kind in "iuf":
-                return r.pin(value).item()
+                number = r.call(Constant(kind.item), [value], {})
+                assert isinstance(number, Value)
+                return self.convert(number, may_vary)
         raise NotAnOperand(value, self._name)
 
 
@@ -196,12 +254,18 @@ def record(
 ) -> Value:
     if "requires_grad" in kwargs and pure.literal(r, kwargs["requires_grad"]):
         raise Stop(stops.AUTOGRAD, f"{name}(requires_grad=True)")
+    if "generator" in kwargs and not r.is_object(kwargs["generator"], None):
+        drawn = sampling.draw(r, function, name, args, kwargs)
+        method, given = ("copy_", [args[0], drawn]) if name.endswith("_") else ("clone", [drawn])
+        return apply_method(r, method, *given)
     if name in kinds.SHAPED_BY_SIZE:
         sizes.guard_result_structure(r, name, args, kwargs)
-    operands = _Operands(r, name, custom)
+    operands = _Operands(r, name, custom, kind == METHOD)
     node_args = [operands.convert(arg) for arg in args]
     node_kwargs = {k: operands.convert(v, k not in kinds.NEVER_VARYING) for k, v in kwargs.items()}
-    probe = dispatch.Probe()
+    if name in kinds.ATTENDING and (choice := r.modes.changed_attention(r)):
+        target, node_args = ambient.attend, [choice, name, *node_args]
+    probe = dispatch.Probe(reals(operands.tensors), indexing=name in kinds.INDEXING)
     real_args, real_kwargs = [arg.real for arg in args], {k: v.real for k, v in kwargs.items()}
     try:
         if name in kinds.UNPROBED and "out" not in kwargs:
@@ -211,19 +275,27 @@ def record(
     except Exception as error:
         _operation_raised(r, name, error)
     try:
+        if probe.numbers:
+            node_args, node_kwargs = operands.with_numbers(probe, (node_args, node_kwargs))
         by_values = custom or (name in kinds.READING_VALUES and len(operands.tensors) > 1)
         by_values |= probe.reads_values and not (operands.known and not probe.random)
-        _check_result(r, name, result, probe, operands, by_values and not custom)
+        _check_result(r, name, result, probe, operands, by_values and not custom, "out" in kwargs)
         variance = BY_VALUES if by_values else operands.variance
         node = r.graph.add(r, kind, target, node_args, node_kwargs, variance)
         known = operands.known and not (probe.random or probe.uninitialised or custom)
+        probe.random |= custom
         _note_effects(r, probe, known)
-        return _wrap(r, name, result, node, operands.tensors, known)
+        outcome = _Outcome(name, operands.tensors, known, probe.written, "out" in kwargs)
+        return _wrap(r, outcome, result, node)
     except Stop as stop:
         stop.result = result
         raise
     except Exception as fault:
         raise Abandon(result=result, fault=fault) from None
+
+
+def apply_method(r: Recorder, name: str, *args: Value) -> Value:
+    return record(r, METHOD, name, getattr(tensors.TensorBase, name), name, list(args), {})
 
 
 def _operation_raised(r: Recorder, name: str, error: Exception) -> NoReturn:
@@ -238,19 +310,27 @@ def _operation_raised(r: Recorder, name: str, error: Exception) -> NoReturn:
 
 
 def _check_result(
-    r: Recorder, name: str, result: Any, probe: dispatch.Probe, operands: _Operands, by_values: bool
+    r: Recorder,
+    name: str,
+    result: Any,
+    probe: dispatch.Probe,
+    operands: _Operands,
+    by_values: bool,
+    has_out: bool,
 ) -> None:
-    for tensor in probe.reshaped:
-        if any(type(each) is Input and each.real is tensor for each in operands.tensors):
+    for tensor in (*probe.reshaped, *(probe.written if by_values and has_out else ())):
+        if any(type(each) is not Produced and each.real is tensor for each in operands.tensors):
             raise Stop(stops.TENSOR_METADATA, name)
-    if name in kinds.MOVING_STORAGE and r.graph.shares_with_input(operands.tensors):
-        raise Stop(stops.TENSOR_METADATA, name)
+    if name in kinds.MOVING_STORAGE:
+        if r.graph.shares_with_input(operands.tensors[: None if name == "set_" else 1]):
+            raise Stop(stops.TENSOR_METADATA, name)
     if name.endswith("_") and not name.endswith("__") and not probe.written and not probe.random:
-        if (
-            not name.startswith(("dropout", "feature_", "alpha_"))
-            and operands.tensors[0].real.numel()
-        ):
+        is_idle = "dropout" in name or not any(each.real.numel() for each in operands.tensors[:1])
+        if not is_idle:
             raise Stop(stops.TENSOR_METADATA, name)
+    for tensor in probe.written:
+        if tensor.grad_fn is not None and (STAND_IN, tensors.storage_id(tensor)) in r.memo:
+            raise Stop(stops.AUTOGRAD, f"{name}, after .data was replaced,")
     if by_values and r.hints.concrete:
         raise Stop(stops.VALUE_DEPENDENT, name)
     if result is None:
@@ -282,28 +362,39 @@ def _note_effects(r: Recorder, probe: dispatch.Probe, known: bool) -> None:
             graph.unknown_storages.add(storage)
 
 
-def _wrap(
-    r: Recorder, name: str, result: Any, node: Node, given: list[Value], known: bool
-) -> Value:
+class _Outcome(NamedTuple):
+    name: str
+    operands: list[Value]
+    known: bool
+    written: tuple[torch.Tensor, ...]
+    has_out: bool
+
+
+def _wrap_tensor(r: Recorder, outcome: _Outcome, result: torch.Tensor, node: Node) -> Value:
+    node.result = inputs.metadata_of(result)
+    if result.is_cuda:
+        r.ask(torch.cuda.current_device)
+    same = next((tensor for tensor in outcome.operands if tensor.real is result), None)
+    in_place = any(tensor is result for tensor in outcome.written)
+    if same and (in_place or node.variance == FIXED or outcome.name in kinds.KEEPING_BY_TYPE):
+        assert same.node is not None
+        if not outcome.has_out and not outcome.name.endswith("_"):
+            node.variance = same.node.variance
+        same.node = node
+        return same
+    produced = Produced(result, node)
+    if outcome.known:
+        produced.known = True
+    if same:
+        produced.may_be_operand = True
+    return produced
+
+
+def _wrap(r: Recorder, outcome: _Outcome, result: Any, node: Node) -> Value:
     if result is None:
         return NONE
     if isinstance(result, torch.Tensor):
-        node.result = inputs.metadata_of(result)
-        if result.is_cuda:
-            r.ask(torch.cuda.current_device)
-        same = next((tensor for tensor in given if tensor.real is result), None)
-        depends = same and node.variance != FIXED and name in kinds.COPYING_IF_NEEDED
-        if same and not depends:
-            if same.node is not None and not name.endswith("_") and "out" not in node.kwargs:
-                node.variance = same.node.variance
-            same.node = node
-            return same
-        produced = Produced(result, node)
-        if known:
-            produced.known = True
-        if depends:
-            produced.may_be_operand = True
-        return produced
+        return _wrap_tensor(r, outcome, result, node)
     parts = [
         NONE
         if item is None
@@ -311,7 +402,7 @@ def _wrap(
         for index, item in enumerate(result)
     ]
     items = [
-        part if isinstance(part, Value) else _wrap(r, name, item, part, given, known)
+        part if isinstance(part, Value) else _wrap(r, outcome, item, part)
         for part, item in zip(parts, result, strict=True)
     ]
     node.result = [part.result if isinstance(part, Node) else None for part in parts]

@@ -13,7 +13,6 @@ from magneto._record.tensors import inputs, operations, sizes
 from magneto._record.values import Constant, Input, Late, Made, Value
 from magneto._torch import tensors
 from magneto._trace import steps
-from magneto._trace.graph import METHOD
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -23,17 +22,13 @@ def is_plain_tensor(r: Recorder, value: Value) -> bool:
     return r.type_of(value) in operations.PLAIN_TENSORS
 
 
-def _method(r: Recorder, name: str, tensor: Value) -> Value:
-    return operations.record(r, METHOD, name, getattr(tensors.TensorBase, name), name, [tensor], {})
-
-
 def _snapshot(r: Recorder, tensor: Value) -> Value:
     """The tensor's values of this moment, safe from later writes."""
     if tensor.real.is_meta:
         raise Stop(stops.RAISES, "reading a meta tensor")
-    return _method(
-        r, "clone", _method(r, "detach", tensor) if tensor.real.requires_grad else tensor
-    )
+    if tensor.real.requires_grad:
+        tensor = operations.apply_method(r, "detach", tensor)
+    return operations.apply_method(r, "clone", tensor)
 
 
 def item(r: Recorder, tensor: Value) -> Value:

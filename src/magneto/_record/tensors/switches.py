@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from magneto._record import pure, stops
+from magneto._record import pure, sequences, stops
 from magneto._record.polyfills import tensors as polyfills
 from magneto._record.recorder import Recorder
-from magneto._record.registry import handles
+from magneto._record.registry import handles, replaces
 from magneto._record.stops import Stop, name_of
 from magneto._record.values import NONE, SINGLETON_TYPES, Constant, Made, Result, Value, boolean
 from magneto._torch import ambient
 from magneto._torch.ambient import OverridesState
 
-SINGLETON_TYPES.add(OverridesState)
+SINGLETON_TYPES.update((OverridesState, SDPBackend))
 
 
 def _really(function: Any, details: bool, switches: bool) -> None:
@@ -86,6 +88,45 @@ for _function in ambient.SETTING_GETTERS:
     _setting(_function)
 for _function, _answer in ambient.FIXED_ANSWERS:
     handles(_function)(lambda r, /, *args, _answer=Constant(_answer): _answer)
+
+
+@handles(ambient.dispatch_modes)
+def _dispatch_modes(r: Recorder, /) -> Value:
+    return sequences.new_list([])
+
+
+def _attention_setting(function: Any) -> None:
+    def handler(r: Recorder, /, *args: Value) -> Value:
+        plain = [pure.literal(r, arg) for arg in args]
+        r.modes.changed_attention(r)
+        try:
+            return Constant(function(*plain))
+        except (AssertionError, TypeError, RuntimeError):
+            raise Stop(stops.RAISES, name_of(function)) from None
+
+    handles(function)(handler)
+
+
+for _function in (*ambient.ATTENTION_GETTERS, *ambient.ATTENTION_SETTERS):
+    _attention_setting(_function)
+_attention_setting(ambient.attention_choice)
+_attention_setting(ambient.attention_choice_within)
+_attention_setting(ambient.set_attention_choice)
+replaces(inspect.unwrap(sdpa_kernel))(polyfills.choose_attention)
+
+
+@handles(torch.profiler.record_function)
+def _label(r: Recorder, /, *args: Value, **kwargs: Value) -> Result:
+    if not r.hints.fullgraph and r.ask(ambient.is_profiling):
+        raise Stop(stops.UNKNOWN_CALL, "record_function, under a profiler,")
+    return r.call(Constant(polyfills.IdleLabel), list(args), kwargs)
+
+
+@handles(torch.compiler.is_compiling)
+def _is_compiling(r: Recorder, /) -> Value:
+    """Torch's own modules ask in order to do less than they do in eager."""
+    caller = r.frames[-1].function.real.__globals__.get("__name__")
+    return boolean(not str(caller).startswith("torch.nn.modules."))
 
 
 @handles(ambient.InferenceGuard)

@@ -1,0 +1,135 @@
+"""The methods of a tensor that are written in Python, and those that always end a segment."""
+
+from __future__ import annotations
+
+import copy
+import types
+from typing import Any
+
+import torch
+
+from magneto._record import attributes, sequences, stops, tables
+from magneto._record.polyfills import tensors as polyfills
+from magneto._record.recorder import Recorder
+from magneto._record.registry import handles
+from magneto._record.stops import Stop, name_of
+from magneto._record.tensors import (
+    inputs,
+    kinds,
+    metadata,
+    operations,
+    sizes,
+)
+from magneto._record.values import (
+    Constant,
+    Made,
+    Produced,
+    Result,
+    Value,
+)
+from magneto._torch import tensors
+
+
+def _python_method(name: str, method: Any) -> Any:
+    def handler(r: Recorder, /, *args: Value, **kwargs: Value) -> Result:
+        if not args or not issubclass(r.type_of(args[0]), torch.Tensor):
+            raise Stop(stops.RAISES, name)
+        return operations.call_method(r, method, name, list(args), kwargs)
+
+    return handler
+
+
+for _name in (
+    *kinds.ORIGINAL_METHODS,
+    *["norm", "split", "unflatten", "unique", "unique_consecutive", "stft", "istft"],
+):
+    _method = kinds.ORIGINAL_METHODS.get(_name) or getattr(torch.Tensor, _name)
+    if isinstance(_method, types.FunctionType) and _method.__globals__["__name__"].startswith(
+        "torch"
+    ):
+        handles(_method)(_python_method(_name, _method))
+
+
+def _stop(reason: stops.Reason, function: Any) -> None:
+    def handler(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
+        raise Stop(reason, name_of(function))
+
+    handles(function)(handler)
+
+
+for _name in [
+    "backward",
+    "register_hook",
+    "register_post_accumulate_grad_hook",
+    "retain_grad",
+    "detach_",
+]:
+    _stop(stops.AUTOGRAD, getattr(torch.Tensor, _name))
+for _function in (torch.autograd.backward, torch.autograd.grad):
+    _stop(stops.AUTOGRAD, _function)
+for _name in [
+    "numpy",
+    "__array__",
+    "__repr__",
+    "__format__",
+    "__reduce_ex__",
+    "__contains__",
+]:
+    _stop(stops.TENSOR_VALUE._replace(inspects_stack=True), getattr(torch.Tensor, _name))
+for _name in [
+    "pin_memory",
+    "share_memory_",
+    "record_stream",
+    "untyped_storage",
+    "storage",
+    "data_ptr",
+]:
+    _stop(stops.UNKNOWN_CALL, getattr(torch.Tensor, _name))
+
+
+@handles(torch.Tensor.__deepcopy__)
+def _deep_copy(r: Recorder, tensor: Value, memo: Value, /) -> Value:
+    """Tensors that share storage, and are copied together, share the copy's storage too."""
+    tensor = inputs.inspect(r, tensor)
+    callers = [frame.function.real.__globals__ for frame in r.frames[-2:]]
+    is_alone = callers[0] is not callers[1] is vars(copy) and type(memo) is Made and not memo.real
+    own = attributes.instance_table(r, tensor, type(tensor.real), create=False)
+    sizes.settle_layout(r, tensor)
+    if (
+        type(tensor.real) is not torch.Tensor
+        or not (is_alone or (type(tensor) is Produced and tensors.is_sole_owner(tensor.real)))
+        or not tensor.real.is_contiguous()
+        or tensor.real.requires_grad
+        or not r.is_object(metadata.autograd_field(r, tensor, "grad"), None)
+        or (own is not None and not tables.is_empty(r, own))
+    ):
+        raise Stop(stops.UNSUPPORTED, "a deep copy of this tensor")
+    return operations.apply_method(r, "clone", tensor)
+
+
+def _seed(r: Recorder, function: Any, args: list[Value], kwargs: dict[str, Value]) -> Result:
+    return r.call(Constant(torch.random.manual_seed), args, kwargs)
+
+
+operations.SPECIAL_FUNCTIONS["manual_seed"] = _seed
+
+
+@handles(torch.broadcast_shapes)
+def _broadcast_shapes(r: Recorder, /, *shapes: Value) -> Value:
+    return r.compute(torch.broadcast_shapes, *shapes)
+
+
+def _named_results(cls: Any) -> None:
+    def handler(r: Recorder, items: Value, /) -> Result:
+        if r.type_of(items) not in (tuple, list):
+            return r.run(polyfills.call_with_tuple, Constant(cls), items)
+        members = sequences.new_tuple(sequences.values(r, items))
+        if len(members.real) != cls.n_fields:
+            raise Stop(stops.RAISES, cls.__name__)
+        return sequences.new_record(cls(members.real), cls, members)
+
+    handles(cls)(handler)
+
+
+for _cls in torch.return_types.all_return_types:
+    _named_results(_cls)

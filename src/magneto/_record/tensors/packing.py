@@ -1,0 +1,71 @@
+"""Packed sequences. Torch's operators for them read lengths from memory, which no compiler follows.
+
+Lengths that are constant become slices. Any others end the segment.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+
+from magneto._record import pure, stops
+from magneto._record.polyfills import tensors as polyfills
+from magneto._record.recorder import Recorder
+from magneto._record.stops import Stop
+from magneto._record.tensors import inputs, operations, sizes
+from magneto._record.tensors.operations import SPECIAL_FUNCTIONS, Arguments, Keywords
+from magneto._record.values import Constant, Result, reals
+from magneto._torch import tensors
+
+
+def _check(r: Recorder, args: Arguments, kwargs: Keywords) -> None:
+    """The first two arguments are the data and its lengths or batch sizes."""
+    usual = len(args) > 2 and all(r.type_of(arg) in operations.PLAIN_TENSORS for arg in args[:2])
+    if kwargs or not usual or not operations.is_known(r, inputs.inspect(r, args[1])):
+        raise Stop(stops.VALUE_DEPENDENT, "a packed sequence")
+    sizes.settle_layout(r, args[0])
+
+
+def _rehearse(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Any:
+    _check(r, args, kwargs)
+    for arg in args[2:]:
+        pure.literal(r, arg)
+    try:
+        return function(*reals(args))
+    except (TypeError, RuntimeError):
+        raise Stop(stops.RAISES, function.__name__) from None
+
+
+def _runs(batch_sizes: torch.Tensor) -> Constant:
+    """Each stretch of steps with one batch size, as (steps, size)."""
+    groups = itertools.groupby(batch_sizes.tolist())
+    return Constant(tuple((len(list(steps)), size) for size, steps in groups))
+
+
+def _pack(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Result:
+    _, batch_sizes = _rehearse(r, function, args, kwargs)
+    return r.run(polyfills.pack, args[0], _runs(batch_sizes), args[2])
+
+
+def _pad(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Result:
+    padded, lengths = _rehearse(r, function, args, kwargs)
+    facts = Constant(tuple(lengths.tolist())), Constant(padded.size(int(args[2].real)))
+    return r.run(polyfills.pad, args[0], _runs(args[1].real), *args[2:4], *facts)
+
+
+def _recur(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Result | None:
+    if len(args) < 2 or not isinstance(args[1].real, torch.Tensor):
+        return None
+    if inputs.inspect(r, args[1]).real.dtype is not torch.int64:
+        return None  # it is the hidden state
+    _check(r, args, kwargs)
+    if not args[0].real.is_cpu:  # cuDNN takes all the layers at once, and has its own dropout
+        raise Stop(stops.VALUE_DEPENDENT, "a packed sequence")
+    return r.run(polyfills.recur, Constant(function), args[0], _runs(args[1].real), *args[2:])
+
+
+SPECIAL_FUNCTIONS[tensors.pack_padded.__name__] = _pack
+SPECIAL_FUNCTIONS[tensors.pad_packed.__name__] = _pad
+SPECIAL_FUNCTIONS.update(dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recur))
