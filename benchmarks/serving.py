@@ -47,7 +47,12 @@ def encode(ids: torch.Tensor, mask: torch.Tensor, model: Any) -> torch.Tensor:
 def generate(ids: torch.Tensor, model: Any) -> torch.Tensor:
     mask = torch.ones_like(ids)
     return model.generate(
-        ids, attention_mask=mask, max_new_tokens=6, min_new_tokens=6, do_sample=False, pad_token_id=0
+        ids,
+        attention_mask=mask,
+        max_new_tokens=6,
+        min_new_tokens=6,
+        do_sample=False,
+        pad_token_id=0,
     )
 
 
@@ -59,9 +64,13 @@ def workload(run: str) -> tuple[Any, list[Request]]:
         for _ in range(50):
             batch, length = random.randint(1, 32), random.randint(4, 256)
             mask = torch.arange(length) < torch.randint(1, length + 1, (batch, 1))
-            requests.append(partial(encode, torch.randint(1000, 9000, (batch, length)), mask.long()))
+            requests.append(
+                partial(encode, torch.randint(1000, 9000, (batch, length)), mask.long())
+            )
         return transformers.AutoModel.from_pretrained(MODELS[run]), requests
-    ids = transformers.AutoTokenizer.from_pretrained(MODELS[run])(TEXT, return_tensors="pt").input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(MODELS[run])(
+        TEXT, return_tensors="pt"
+    ).input_ids
     model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[run], dtype=torch.float32)
     return model, [partial(generate, ids[:, :length]) for length in random.sample(range(3, 40), 20)]
 
@@ -92,7 +101,11 @@ def measure(run: str, jit: str, dynamic: bool | None) -> dict[str, Any]:
         seconds, got = timed(request, compiled)
         torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
         capture += seconds - eager if number in graphs else 0.0
-    figures = {"graphs": len(graphs), "last_graph_at": graphs[-1] + 1, "capture_s": round(capture, 2)}
+    figures = {
+        "graphs": len(graphs),
+        "last_graph_at": graphs[-1] + 1,
+        "capture_s": round(capture, 2),
+    }
     return figures | ({"recordings": library.stats().recordings} if jit == "magneto" else {})
 
 

@@ -36,7 +36,9 @@ def scaled(x):
 @pytest.mark.parametrize("dynamic", [None, False])
 def test_a_marked_size_is_symbolic_at_once(marks, name, dynamic):
     first = marked(getattr(marks, name), (4, 3), 0)
-    counter, recordings = serve(scaled, [first, torch.randn(9, 3), torch.randn(1, 3)], dynamic=dynamic)
+    counter, recordings = serve(
+        scaled, [first, torch.randn(9, 3), torch.randn(1, 3)], dynamic=dynamic
+    )
     assert (len(counter.graphs), recordings) == (1, 1)
 
 

@@ -36,7 +36,9 @@ def test_only_what_changed_is_generalised_and_parameters_never_are():
     compiled = magneto.compile(nn.Linear(4, 2), backend=counter)
     for n in (3, 5):
         compiled(torch.randn(n, 4))
-    described = [n.meta["magneto_input"] for n in counter.graphs[1].graph.find_nodes(op="placeholder")]
+    described = [
+        n.meta["magneto_input"] for n in counter.graphs[1].graph.find_nodes(op="placeholder")
+    ]
     assert [list(each.dynamic_dims) for each in described] == [[], [0], [], []]
 
 

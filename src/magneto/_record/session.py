@@ -34,7 +34,7 @@ class Recording:
     segment: Segment | None = None
     examples: list[GraphInput] = field(default_factory=list)
     fault: Exception | None = None
-    error: Exception | None = None  # to raise in place of whatever the call would give
+    error: BaseException | None = None  # to raise in place of whatever the call would give
     raised_at: tuple[Routine, int] | None = None
 
 
@@ -159,6 +159,8 @@ class _Session:
             recording.error = abandon.error
         except Exception as fault:
             recording.fault = fault
+        except BaseException as interrupt:
+            recording.error = interrupt
         finally:
             generators.update_real_objects(r)
             r.frames.clear()

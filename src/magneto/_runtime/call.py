@@ -28,7 +28,15 @@ class Call(Progress):
         self.counts = counts
 
     def run(self) -> Any:
-        result, error = self._run_to_end()
+        modes = ambient.current(), ambient.autocast_details()
+        try:
+            result, error = self._run_to_end()
+        except BaseException as interrupt:
+            result, error = NULL, interrupt
+        if error is not NULL and not isinstance(error, Exception) and type(error) is not SystemExit:
+            # Interpreted, the `__enter__` and `__exit__` of a mode are slow enough to be hit.
+            ambient.restore(ambient.Ambient(*modes[0]))
+            ambient.set_autocast_details(modes[1])
         if error is NULL:
             return result
         try:
@@ -50,10 +58,10 @@ class Call(Progress):
         except Exception as error:  # Magneto's own, which the program's handlers are not for
             unwind(self.take_frames())
             return NULL, error
-        except BaseException as interrupt:
-            self.given = interrupt
+        except BaseException as raised:
+            interrupt = raised
         try:
-            self.finish_natively(thrown=self.take_given())
+            self.raise_at_next_operation(interrupt)
         except Finished as finished:
             return finished.result, finished.error
 
@@ -72,6 +80,7 @@ class Call(Progress):
                 self.failure = replay, error
             else:
                 if outcome is not MISS:
+                    self.frames = ()  # an interrupt must never go back to them
                     break
                 self.missed = replay
                 continue
@@ -103,7 +112,9 @@ class Call(Progress):
             return None
         if self._idle > limits.IDLE_SEGMENTS and not site.is_native:
             site.is_native, self._idle = True, 0
-            misses.warn_of_limit(self, f"{limits.IDLE_SEGMENTS} breaks in a row have no tensor work")
+            misses.warn_of_limit(
+                self, f"{limits.IDLE_SEGMENTS} breaks in a row have no tensor work"
+            )
         return replay
 
     def _hand_back_site(self) -> None:
@@ -114,15 +125,20 @@ class Call(Progress):
         """Nothing has happened yet if it was a guard, or a graph that could be undone."""
         assert self.failure is not None
         (replay, error), self.failure = self.failure, None
+        cause = error.__cause__
+        if type(error) is GraphFailed and cause is not None:
+            self.raise_at_next_operation(cause)
         if type(error) is GuardFailed:
+            assert cause is not None
+            if not isinstance(cause, Exception):
+                self.raise_at_next_operation(cause)
             self.site.replays = tuple(each for each in self.site.replays if each is not replay)
             replay.ambient = ()  # so that nothing that still links to it runs it
-            assert isinstance(error.__cause__, Exception)
-            report_fault("A guard of Magneto's failed", error.__cause__, misses.NATIVELY)
+            report_fault("A guard of Magneto's failed", cause, misses.NATIVELY)
         elif type(error) is not GraphFailed:
             ambient.restore(replay.segment.ambient)
             self.finish_natively(thrown=error)
-        del error
+        del error, cause
         self.finish_natively(*self.take_arrival())
 
     def _miss(self, now: tuple[Any, ...]) -> Replay | None:

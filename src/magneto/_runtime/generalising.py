@@ -26,7 +26,7 @@ def learn_from_miss(site: Site, frames: Any, result: Any) -> list[str]:
         changes = replay.compare(frames, result)
         if changes is MISS or any(isinstance(found, torch.nn.Parameter) for _, found in changes):
             continue
-        if closest is None or len(changes) < len(closest):
+        if closest is None or _distance(changes) < _distance(closest):
             closest = changes
     hints = site.hints
     for guard, found in closest or ():
@@ -41,3 +41,16 @@ def learn_from_miss(site: Site, frames: Any, result: Any) -> list[str]:
                 dims = {dim for dim, size in enumerate(expected.shape) if size != shape[dim]}
                 hints.varying_dims[path] = hints.varying_dims.get(path, frozenset()) | dims
     return [describe(guard.args[0]) for guard, _ in closest or ()]
+
+
+def _distance(changes: Changes) -> tuple[int, int]:
+    """First of all, how many things differ that no trace can let vary."""
+    return sum(not _can_vary(guard, found) for guard, found in changes), len(changes)
+
+
+def _can_vary(guard: Guard, found: Any) -> bool:
+    expected = guard.args[1]
+    if guard.expression == steps.SAME_VALUE:
+        return type(expected) is not bool or guard.args[0].expression == steps.CALL
+    with tensors.no_overrides():
+        return bool(found.dtype is expected.dtype and found.ndim == len(expected.shape))

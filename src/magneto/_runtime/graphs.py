@@ -50,7 +50,6 @@ class _Backup:
                 tensor.data.copy_(copy)
         if self._rewind_generators:
             self._rewind_generators()
-        self.restore_autocast()
 
     def restore_autocast(self) -> None:
         if self._autocast:
@@ -95,9 +94,9 @@ class GraphRunner:
             return self._compiled(*inputs)
         except Exception as raised:
             error = raised
-        except BaseException:
-            backup.restore_autocast()
-            raise
+        except BaseException as interrupt:
+            self._leave_modes(interrupt, backup)
+            raise GraphFailed from interrupt
         return self._recover(error, inputs, backup)
 
     def _back_up(self, inputs: Sequence[Any]) -> _Backup:
@@ -115,8 +114,8 @@ class GraphRunner:
         # An error for a value comes before any write that was not saved. Another kind may not.
         for_a_value = traits.may_fail and not isinstance(error, torch.OutOfMemoryError)
         if len(backup.copies) < len(traits.written) and not for_a_value:
-            backup.restore_autocast()
-            raise error
+            self._leave_modes(error, backup)
+            raise GraphFailed from error
         self._undo(error, backup)
         if self._backend_name is None:
             raise GraphFailed
@@ -131,6 +130,10 @@ class GraphRunner:
         return outputs
 
     def _undo(self, error: Exception, backup: _Backup) -> None:
-        error.__traceback__ = None  # its frames hold the intermediates, and any open inference mode
+        self._leave_modes(error, backup)
         backup.restore()
+
+    def _leave_modes(self, error: BaseException, backup: _Backup) -> None:
+        error.__traceback__ = None  # its frames hold the intermediates, and any open inference mode
+        backup.restore_autocast()
         ambient.restore(self._ambient)

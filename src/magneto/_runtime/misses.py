@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import linecache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from magneto._backends import NeedsConcreteValues
 from magneto._bytecode.instructions import NULL
 from magneto._errors import GraphBreakError, report_fault, warn_once
-from magneto._interp.standins import call_from
 from magneto._runtime import limits
 from magneto._runtime.generalising import learn_from_miss
 from magneto._runtime.graphs import GraphRunner, graph_key
@@ -49,6 +48,10 @@ def warn_of_limit(call: Progress, cause: str) -> None:
     _warn(call.program, where, cause)
 
 
+def _warn_at(program: Program, reason: Break) -> None:
+    _warn(program, f"{reason.filename}:{reason.line}", reason.cause)
+
+
 def _warn(program: Program, where: str, cause: str) -> None:
     warn_once((id(program), cause), f"Magneto runs {where} uncompiled: {cause}.")
 
@@ -70,7 +73,9 @@ def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay 
     site.recordings += 1
     patience = min(len(site.replays), counts.recordings_at[site] - 1)
     site.hints.impatient = patience >= limits.PATIENT_RECORDINGS and not site.hints.fullgraph
-    recording = session.record(site.positions, call.frames, site.arrival, call.given, site.hints)
+    frames, call.frames = call.frames, ()  # an interrupt must never go back to them
+    recording = session.record(site.positions, frames, site.arrival, call.take_given(), site.hints)
+    del frames
     if recording.leave is Leave.ABANDON:
         _abandon(call, recording)
     call.stand_at(recording.leave, recording.positions, recording.outcome)
@@ -79,6 +84,8 @@ def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay 
         raise recording.error
     if recording.reason and site.hints.fullgraph:
         _refuse_break(call, recording.leave, recording.reason)
+    if recording.reason and recording.reason.kind == "limit":
+        _warn_at(call.program, recording.reason)
     counts.graph_breaks += recording.reason is not None
     return recording.leave, recording.reason, _publish(call.program, site, counts, recording)
 
@@ -94,7 +101,7 @@ def _abandon(call: Progress, recording: Recording) -> NoReturn:
         elif reason := recording.reason:
             if call.site.hints.fullgraph:
                 raise GraphBreakError(_explanation(reason))
-            _warn(call.program, f"{reason.filename}:{reason.line}", reason.cause)
+            _warn_at(call.program, reason)
     except Exception:
         unwind(frames)
         raise
@@ -109,13 +116,8 @@ def _abandon(call: Progress, recording: Recording) -> NoReturn:
 def _refuse_break(call: Progress, leave: Leave, reason: Break) -> NoReturn:
     if reason.kind == "raises" and leave is Leave.CALL:
         # If the program's own error gets out, that is the one to see.
-        outcome: tuple[Any, Any]
         try:
-            outcome = call_from((), None, *call.take_given()), NULL
-        except Exception as error:
-            outcome = NULL, error
-        try:
-            call.finish_natively(*outcome)
+            call.finish_after_native_call()
         except Finished as finished:
             if finished.error is not NULL:
                 raise

@@ -10,6 +10,7 @@ from magneto._interp.frames import Frame, Position
 from magneto._interp.handback import finish_frames, finish_top_frame
 from magneto._interp.standins import call_from, drop_hidden_entries
 from magneto._runtime.program import Program, Site
+from magneto._torch.tripwire import Tripwire
 from magneto._trace.segment import Arrival, Leave
 
 
@@ -52,9 +53,13 @@ class Progress:
         self.site = program.entry
         self.positions: tuple[Position, ...] = program.entry.positions
         self.frames = frames
+        self.leave: Leave | None = (
+            None  # how the last segment ended, until the next site is reached
+        )
         self.given: Any = None  # what the top frame gets next, or the native call that gives it
 
     def stand_at(self, leave: Leave, positions: tuple[Position, ...], outcome: Any) -> None:
+        self.leave = leave
         if leave is Leave.CALL:
             self.positions, self.frames, self.given = positions, outcome[0], outcome[1:]
         elif leave is Leave.HAND_BACK:
@@ -87,9 +92,9 @@ class Progress:
         try:
             self.given = call_from(places, handled, *self.take_given())
         except BaseException as error:
-            self.given = error
+            self.given, self.leave = error, Leave.RAISE
         else:
-            self.site = site
+            self.site, self.leave = site, None
             return True
         self._arrive_with_error()
         return False
@@ -103,13 +108,13 @@ class Progress:
             self.finish_natively(result, thrown)
         callers = self.frames[:-1]
         frames = self.take_frames()
-        self.frames, self.positions = callers, self.positions[:-1]
+        self.frames, self.positions, self.leave = callers, self.positions[:-1], Leave.RAISE
         try:
             self.given = finish_top_frame(frames, result, thrown)
         except BaseException as error:
             self.given = error
         else:
-            self.site = self.program.site(self.positions, Arrival.RESULT)
+            self.site, self.leave = self.program.site(self.positions), None
             return
         self._arrive_with_error()
 
@@ -118,4 +123,33 @@ class Progress:
         has_handler = any(p.routine.instructions[p.pc].handler for p in self.positions)
         if not has_handler or not isinstance(self.given, Exception):
             self.finish_natively(thrown=self.take_given())
-        self.site = self.program.site(self.positions, Arrival.EXCEPTION)
+        self.site, self.leave = self.program.site(self.positions, Arrival.EXCEPTION), None
+
+    def raise_at_next_operation(self, error: BaseException) -> NoReturn:
+        """Goes on natively until a tensor operation raises the error, or else the call ends.
+
+        A segment may begin just after a lock is taken, or end just before it is released. An
+        error thrown in right there would miss the `with` or `try` that stands between.
+        """
+        try:
+            with Tripwire(error) as tripwire:
+                if self.leave is None:
+                    self.finish_natively(*self.take_arrival())
+                elif self.leave is Leave.CALL and self.given is not None:
+                    self.finish_after_native_call()
+                elif self.leave is Leave.HAND_BACK:
+                    self.finish_natively()
+                tripwire.error = None  # there is no place to go on from
+                self.finish_natively(thrown=error)
+        except Finished:
+            if tripwire.error is None:
+                raise
+        raise Finished(error=error)
+
+    def finish_after_native_call(self) -> NoReturn:
+        outcome: tuple[Any, Any]
+        try:
+            outcome = call_from((), None, *self.take_given()), NULL
+        except Exception as error:
+            outcome = NULL, error
+        self.finish_natively(*outcome)

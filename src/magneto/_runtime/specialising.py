@@ -38,7 +38,9 @@ def with_chosen_sizes(
                 kernels[sizes] = _compile(general, graph, backend, described, inputs, dict(sizes))
             except Exception as error:
                 kernels[sizes] = general
-                report_fault(f"The backend {backend.name} failed", error, "The general kernels run.")
+                report_fault(
+                    f"The backend {backend.name} failed", error, "The general kernels run."
+                )
         return kernels[sizes](*inputs)
 
     return run

@@ -17,12 +17,14 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, Shap
 GUARD_GLOBALS: Mapping[str, Any] = SYMPY_INTERP
 
 
-class _WatchedFakeMode(FakeTensorMode):
-    was_entered = False
+class _Entries(list[Any]):
+    """Notices a mode being entered. A subclass of the mode would lose its higher-order rules."""
 
-    def __enter__(self) -> Any:
-        self.was_entered = True
-        return super().__enter__()
+    grew = False
+
+    def append(self, entry: Any) -> None:
+        self.grew = True
+        super().append(entry)
 
 
 class FakeScope:
@@ -32,7 +34,7 @@ class FakeScope:
         if context is None:
             shape_env = ShapeEnv(duck_shape=False)
             with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-                context = TracingContext(_WatchedFakeMode(shape_env=shape_env))
+                context = TracingContext(FakeTensorMode(shape_env=shape_env))
         self._context = context
         self._mode: Any = context.fake_mode
         self._guards_before = 0
@@ -77,12 +79,12 @@ class FakeScope:
             node.meta["example_value"] = value
 
     def start_watching(self) -> None:
-        self._mode.was_entered = False
+        self._mode.enter_stack = _Entries(self._mode.enter_stack)
         self._guards_before = len(self._mode.shape_env.guards)
 
     @property
     def was_traced(self) -> bool:
-        return bool(self._mode.was_entered)
+        return bool(self._mode.enter_stack.grew)
 
     @property
     def gained_guards(self) -> bool:

@@ -1,4 +1,4 @@
-"""Symbolic shape inference with fake tensors. Importing this imports sympy and Dynamo."""
+"""Shape inference for one operation, with fake tensors. Importing this imports sympy and Dynamo."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import contextlib
 import logging
 import math
 import operator
-import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -19,8 +18,6 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unb
 from torch.utils._sympy import functions
 
 from magneto._torch import ambient
-
-Size = Any  # an int or a SymInt
 
 _OPERATORS: dict[Any, Callable[..., Any]] = {
     sympy.Add: operator.add,
@@ -54,26 +51,33 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
 }
 
 
-class Inexpressible(Exception):
-    """The expression is not one that Python's own arithmetic gives."""
+class Variable(NamedTuple):
+    """The nth of the numbers that an inference was given."""
+
+    index: int  # type: ignore[assignment]
 
 
-class ShapeInference:
-    def __init__(self) -> None:
-        self._env = ShapeEnv(duck_shape=False, specialize_zero_one=False)
+class Formula(NamedTuple):
+    """A function of one operand, or of several from left to right: numbers, variables, formulas."""
+
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+
+
+class Inference:
+    def __init__(self, samples: list[int]) -> None:
+        """Each variable is taken to be at least 2, and its sample decides the cases that arise."""
+        self._env = ShapeEnv(duck_shape=False)
         self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
-        self._guards_taken = 0
-        self._symbols = 0
+        self._variables: dict[Any, Variable] = {}
+        self.symbols: list[Any] = []
+        for index, sample in enumerate(samples):
+            source = ConstantSource(f"size{index}")
+            symbol = self._env.create_symbol(sample, source, DimDynamic.DYNAMIC)
+            self._variables[symbol] = Variable(index)
+            self.symbols.append(self._env.create_symintnode(symbol, hint=sample, source=source))
 
-    def new_symbol(self, value: int) -> Size:
-        """It is taken to be at least 1."""
-        self._symbols += 1
-        source = ConstantSource(f"size{self._symbols}")
-        symbol = self._env.create_symbol(value, source, DimDynamic.DYNAMIC)
-        self._env.constrain_symbol_range(symbol, 1, sys.maxsize - 1)
-        return self._env.create_symintnode(symbol, hint=value, source=source)
-
-    def new_unknown(self) -> Size:
+    def new_unknown(self) -> Any:
         size = self._env.create_unbacked_symint()
         torch._check(size >= 0)
         return size
@@ -81,9 +85,8 @@ class ShapeInference:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Operations in here see only shapes. They may fail, and do so quietly."""
-        plain = ambient.Ambient(*ambient.current())._replace(
-            grad=False, inference=False, autocast=()
-        )
+        now = ambient.Ambient(*ambient.current())
+        plain = now._replace(grad=False, inference=False, autocast=())
         log = logging.getLogger("torch._subclasses.fake_tensor")
         was_disabled, log.disabled = log.disabled, True
         try:
@@ -92,46 +95,27 @@ class ShapeInference:
         finally:
             log.disabled = was_disabled
 
-    def take_new_guards(self) -> list[Any]:
-        """The conditions under which what was inferred since the last call holds.
+    def conditions(self) -> list[Any]:
+        """Under which the inference holds."""
+        return [self._formula(guard.expr) for guard in self._env.guards]
 
-        Torch asks whether a size is 1 in order to broadcast it or to pick strides. Sizes that were
-        taken not to be 1 have been guarded to be equal instead, so the answer is the same for 1.
-        """
-        guards = self._env.guards[self._guards_taken :]
-        self._guards_taken += len(guards)
-        return [guard.expr for guard in guards if not _only_rules_out_one(guard.expr)]
+    def size(self, size: Any) -> Any:
+        """None if it depends on tensor values."""
+        if not isinstance(size, torch.SymInt):
+            return size
+        return None if free_unbacked_symbols(size) else self._formula(size.node.expr)
 
-
-def _only_rules_out_one(condition: Any) -> bool:
-    return isinstance(condition, sympy.Ne) and sympy.S.One in condition.args
-
-
-def expression_of(size: Size) -> Any:
-    return size.node.expr if isinstance(size, torch.SymInt) else size
-
-
-def original_symbol(size: Size) -> Any:
-    return size.node._expr
-
-
-def depends_on_values(size: Size) -> bool:
-    return isinstance(size, torch.SymInt) and bool(free_unbacked_symbols(size))
-
-
-def recorded_value(size: Size) -> int | None:
-    return size.node.hint if isinstance(size, torch.SymInt) else size  # type: ignore[no-any-return]
-
-
-def take_apart(expression: Any) -> tuple[Callable[..., Any] | None, Any]:
-    """A binary or unary function and its operands, to be folded from the left; or None and a number."""
-    if isinstance(expression, (int, sympy.Integer)):
-        return None, int(expression)
-    if isinstance(expression, sympy.Float):
-        return None, float(expression)
-    if isinstance(expression, sympy.logic.boolalg.BooleanAtom):
-        return None, bool(expression)
-    function = _OPERATORS.get(type(expression))
-    if function is None or (function is operator.pow and expression.args[1].is_negative):
-        raise Inexpressible(str(expression))
-    return function, expression.args
+    def _formula(self, expression: Any) -> Any:
+        """Raises LookupError for what Python's own arithmetic cannot say."""
+        if isinstance(expression, sympy.Symbol):
+            return self._variables[expression]
+        if isinstance(expression, sympy.Integer):
+            return int(expression)
+        if isinstance(expression, sympy.Float):
+            return float(expression)
+        if isinstance(expression, sympy.logic.boolalg.BooleanAtom):
+            return bool(expression)
+        function = _OPERATORS[type(expression)]
+        if function is operator.pow and expression.args[1].is_negative:
+            raise LookupError(expression)
+        return Formula(function, tuple(map(self._formula, expression.args)))

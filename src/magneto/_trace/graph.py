@@ -55,16 +55,16 @@ class Node:
 FIXED, BY_INPUT_SIZES, BY_VALUES = range(3)
 
 
-def map_nodes(arg: Any, convert: Callable[[Node], Any]) -> Any:
+def map_nodes(arg: Any, convert: Callable[[Any], Any], leaf: type = Node) -> Any:
     kind = type(arg)
-    if kind is Node:
+    if kind is leaf:
         return convert(arg)
     if kind is tuple or kind is list:
-        return kind([map_nodes(item, convert) for item in arg])
+        return kind([map_nodes(item, convert, leaf) for item in arg])
     if kind is slice:
-        return slice(*map_nodes((arg.start, arg.stop, arg.step), convert))
+        return slice(*map_nodes((arg.start, arg.stop, arg.step), convert, leaf))
     if kind is dict:
-        return {name: map_nodes(item, convert) for name, item in arg.items()}
+        return {name: map_nodes(item, convert, leaf) for name, item in arg.items()}
     return arg
 
 

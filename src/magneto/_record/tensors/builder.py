@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from magneto._backends import GraphInput
 from magneto._record import stops
+from magneto._record.libraries import borrowed_memory
 from magneto._record.scopes import current_scope
 from magneto._record.stops import Stop
-from magneto._record.tensors.inputs import TensorInput
+from magneto._record.tensors.inputs import DrawnTensor, TensorInput
 from magneto._record.tensors.promises import DynamicSizes
 from magneto._record.values import Input, Late, Value
 from magneto._torch import ambient, tensors
@@ -54,15 +56,18 @@ class GraphBuilder:
         self.unknown_storages: set[int] = set()  # written with more than constants
         self.last_fallible = -1  # the last node that may raise for some values
         self.is_random = False
+        self.numbers: dict[Node, Value] = {}
+        self.last_checks: list[Callable[[Recorder], None]] = []  # for when all writes are known
         self.has_varying_sizes = False
         self.dynamic = DynamicSizes()
+        self._places: dict[int, Any] = {}  # of the operations behind the nodes, by their index
         self._entry = self._state = entry[:3]
         self._exits: list[tuple[Any, Node]] = []  # of the blocks that are open in the graph
         self._inference: SizeInference | None = None
 
     @property
     def may_fail(self) -> bool:
-        return self.last_fallible >= 0
+        return self.last_fallible >= 0 or any(node.variance != FIXED for node in self.nodes)
 
     def add(
         self, r: Recorder, kind: str, target: Any, args: Any, kwargs: Any, variance: int
@@ -71,6 +76,8 @@ class GraphBuilder:
             r.modes.switched = False
             self._switch(r, ambient.current()[:3])
         node = Node(kind, target, tuple(args), kwargs, current_scope(r.frames), variance)
+        if r.frames:
+            self._places[len(self.nodes)] = r.frames[-1].routine, r.frames[-1].pc
         self.nodes.append(node)
         r.budget.count_node()
         return node
@@ -111,6 +118,7 @@ class GraphBuilder:
             r.type_of(value)
             value.node = self._late(r, value) if type(value) is Late else self._early(r, value)
             value.node.result = value.real
+            self.numbers[value.node] = value
         return value.node
 
     def _early(self, r: Recorder, value: Value) -> Node:
@@ -173,8 +181,10 @@ class GraphBuilder:
     ) -> tuple[Graph | None, GraphTraits, list[GraphInput]]:
         if not self.nodes:
             return None, GraphTraits(), []
-        if self.dynamic.sizes:  # an operation may force a size, though Python never read it
-            self._inferring().cover(r, self.nodes)
+        if self.dynamic.sizes:
+            self._inferring().find_forced_sizes(r, list(self.nodes))
+        for check in self.last_checks:
+            check(r)
         self._switch(r, self._entry)
         used: dict[Node, None] = {}
         for node in self.nodes:
@@ -191,6 +201,9 @@ class GraphBuilder:
 
     def _example(self, node: Node, inputs: list[Node]) -> GraphInput:
         source = self.sources[node]
+        if isinstance(source, DrawnTensor):
+            written = tensors.storage_id(source.real) in self.writes
+            return GraphInput(source.real, requires_grad=source.requires_grad, written=written)
         if isinstance(source, Value):
             is_float = type(source.real) is float
             return GraphInput(
@@ -211,10 +224,12 @@ class GraphBuilder:
         written = tuple(index for index, example in enumerate(examples) if example.written)
         if written:
             self._guard_sharing(r, inputs, examples)
+            self._allow_for_other_sizes(r, [examples[index].example for index in written])
+        may_fail = self.may_fail
         saved = tuple(
             index
             for index in written
-            if self.may_fail
+            if may_fail
             and (
                 self.writes[tensors.storage_id(examples[index].example)] < self.last_fallible
                 # A compiler is free to move a later write ahead.
@@ -228,7 +243,15 @@ class GraphBuilder:
             for dim, mark in source.marks.items()
             if mark.specialize_on and dim in examples[index].dynamic_dims
         )
-        return GraphTraits(written, saved, self.may_fail, self.is_random, chosen)
+        return GraphTraits(written, saved, may_fail, self.is_random, chosen)
+
+    def _allow_for_other_sizes(self, r: Recorder, written: list[torch.Tensor]) -> None:
+        """An operation may raise for them, after a write that is too large to save on each run."""
+        if any(tensor.nbytes > _CHEAP_TO_COPY for tensor in written):
+            first = min(self.writes[tensors.storage_id(tensor)] for tensor in written)
+            varying = [node for node in self.nodes[first + 1 :] if node.variance != FIXED]
+            if varying and not self._inferring().guard_success(r, varying):
+                self.last_fallible = len(self.nodes)
 
     def _guard_sharing(self, r: Recorder, inputs: list[Node], examples: list[GraphInput]) -> None:
         pairs = [
@@ -239,6 +262,14 @@ class GraphBuilder:
         written = tuple(index for index, (_, example) in enumerate(pairs) if example.written)
         pattern = tensors.sharing_pattern(written, *(example.example for _, example in pairs))
         if len(pairs) > 1:
-            operands = (step for step, _ in pairs)
+            operands = [step for step, _ in pairs]
             found = r.read(None, steps.CALL, tensors.sharing_pattern, written, *operands)
             r.guard(steps.EQUALS, found.step, pattern)
+            given = [example.example for _, example in pairs]
+            if any(given[index].is_cpu for index in written):
+                found = r.read(None, steps.CALL, borrowed_memory.overlapped, written, *operands)
+                r.guard(steps.FALSE, found.step)
+            # If this very call fails that guard, the next recording breaks at the write.
+            for index in borrowed_memory.overlapped(written, *given):
+                place = self._places[self.writes[tensors.storage_id(given[index])]]
+                r.hints.lessons.native_operations[place] = borrowed_memory.CAUSE

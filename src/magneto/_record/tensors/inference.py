@@ -5,73 +5,48 @@ A graph of torch calls is right for any sizes, so this runs only as far as sizes
 
 from __future__ import annotations
 
-import functools
 import operator
+from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from magneto._record.values import Constant, Value
-from magneto._torch import shapes
-from magneto._trace.graph import BY_VALUES, FIXED, INPUT, METHOD, Node, map_nodes
+from magneto._record.tensors.arithmetic import Arithmetic, as_value, plain, sample
+from magneto._record.tensors.shape_rules import RULES, NoRule, Shape
+from magneto._record.values import Value
+from magneto._trace.graph import BY_VALUES, FIXED, METHOD, Node, map_nodes
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
 
-class _Shape(tuple[Any, ...]):
-    """Tells a tensor's sizes from a tuple of results."""
-
-
 class SizeInference:
     def __init__(self) -> None:
-        self._torch = shapes.ShapeInference()
-        self._inferred: dict[Node, Any] = {}
-        self._by_signature: dict[Any, Any] = {}  # like layers repeat the same inferences
-        self._values: dict[Any, Value] = {}  # by expression
+        self._inferred: dict[Node, Any] = {}  # a Shape, a list of them, or a number
+        self._formulas: dict[Any, Value] = {}
+        self._by_torch: dict[Any, Any] = {}  # like layers repeat the same inferences
 
     def sizes(self, r: Recorder, node: Node) -> list[Value | None]:
         """None stands for a size that depends on tensor values."""
         self._infer_ancestors(r, node)
-        try:
-            return [
-                None
-                if shapes.depends_on_values(size)
-                else self._value(r, shapes.expression_of(size))
-                for size in self._inferred[node]
-            ]
-        except shapes.Inexpressible:
-            r.graph.specialise(r)
-            known = node.variance != BY_VALUES
-            return [Constant(size) if known else None for size in node.result[0]]
+        return [None if size is None else as_value(size) for size in self._inferred[node]]
 
-    def cover(self, r: Recorder, nodes: list[Node]) -> None:
-        for node in list(nodes):
-            self._infer_ancestors(r, node)
+    def guard_success(self, r: Recorder, nodes: list[Node]) -> bool:
+        """Guards all that these nodes need of sizes. Gives whether that could be had for each."""
+        complete = True
+        for node in nodes:
+            if node.variance != FIXED and node not in r.graph.numbers:
+                self._infer_ancestors(r, node)
+                complete &= self._is_part(node) or self._ask_torch(r, node) is not None
+        return complete
 
-    def _guard_assumptions(self, r: Recorder, node: Node) -> None:
-        r.graph.dynamic.blamed = node.scope
-        try:
-            for guard in self._torch.take_new_guards():
-                r.pin(self._value(r, guard))
-        except shapes.Inexpressible:
-            r.graph.specialise(r)
-        finally:
-            r.graph.dynamic.blamed = None
-
-    def _value(self, r: Recorder, expression: Any) -> Value:
-        if expression not in self._values:
-            function, parts = shapes.take_apart(expression)
-            if function is None:
-                return Constant(parts)
-            operands = [self._value(r, part) for part in parts]
-            if len(operands) == 1:
-                self._values[expression] = r.compute(function, *operands)
-            else:
-                self._values[expression] = functools.reduce(
-                    functools.partial(r.compute, function), operands
-                )
-        return self._values[expression]
+    def find_forced_sizes(self, r: Recorder, nodes: list[Node]) -> None:
+        """Lets marks object to a size that an operation forces, though Python never read it."""
+        for node in nodes:
+            if node.variance != FIXED and node not in r.graph.numbers and not self._is_part(node):
+                r.graph.dynamic.blamed = node.scope
+                self._infer_ancestors(r, node)
+                self._ask_torch(r, node, only_equalities=True)
 
     def _infer_ancestors(self, r: Recorder, last: Node) -> None:
         pending = [last]
@@ -86,91 +61,175 @@ class SizeInference:
             elif pending.pop() not in self._inferred:
                 self._inferred[node] = self._infer(r, node)
 
+    def _is_part(self, node: Node) -> bool:
+        return node.target is operator.getitem and type(node.args[0].result) is list
+
     def _infer(self, r: Recorder, node: Node) -> Any:
+        if node in r.graph.numbers:
+            number = r.graph.numbers[node]
+            if type(number.real) is not int:
+                return number.real  # it is given only where it has no bearing on sizes
+            return plain(number) if number.step else None
         if node.variance == FIXED:
             return _as_recorded(node.result)
-        if node.kind == INPUT:
-            source = r.graph.sources[node]
-            if isinstance(source, Value):
-                return self._symbol(r, source)
-            return _Shape(self._symbol(r, size) for size in source.sizes)
-        if node.target is operator.getitem and type(self._inferred.get(node.args[0])) is list:
+        if node in r.graph.sources:
+            return Shape(map(plain, r.graph.sources[node].sizes))  # type: ignore[union-attr]
+        if self._is_part(node):
             return self._inferred[node.args[0]][node.args[1]]
-        signature = node.target, repr(map_nodes((node.args, node.kwargs), self._summary))
-        if (found := self._by_signature.get(signature)) is None:
-            found = self._run(node)
-            self._guard_assumptions(r, node)
-        if found is not None and _agrees(found, node.result):
-            if node.variance != BY_VALUES:
-                self._by_signature[signature] = found
-            return found
-        if node.variance != BY_VALUES:
-            r.graph.specialise(r)
-            return _as_recorded(node.result)
-        return self._unknown(node.result)
-
-    def _symbol(self, r: Recorder, number: Value) -> Any:
-        if number.fixed or number.real < 2:  # so small a sample would settle too much
-            return r.pin(number)
-        if number not in self._by_signature:
-            r.pin(r.compute(operator.ge, number, Constant(1)))
-            self._by_signature[number] = symbol = self._torch.new_symbol(number.real)
-            self._values[shapes.original_symbol(symbol)] = number
-        return self._by_signature[number]
-
-    def _summary(self, node: Node) -> Any:
-        found = self._inferred[node]
-        return {0: found, 1: node.result[1:]} if type(found) is _Shape else {2: found}
-
-    def _run(self, node: Node) -> Any:
-        def stand_in(operand: Node) -> Any:
-            found = self._inferred[operand]
-            if type(found) is not _Shape:
+        for infer in (self._apply_rule, self._ask_torch):
+            found = infer(r, node)
+            if found is not None and _agrees(found, node.result):
                 return found
-            _, dtype, device = operand.result
-            # With one floating type, it does not matter whether autocast was on.
-            dtype = torch.float32 if dtype.is_floating_point else dtype
-            return torch.empty(found, dtype=dtype, device=device)
+        if node.variance == BY_VALUES:
+            return _unknown(node.result)
+        r.graph.specialise(r)
+        return _as_recorded(node.result)
 
+    def _operand(self, node: Node) -> Any:
+        """With any size that has been pinned since as a plain int."""
+        found = self._inferred[node]
+        if type(found) is Shape:
+            return Shape(plain(size) if isinstance(size, Value) else size for size in found)
+        return plain(found) if isinstance(found, Value) else found
+
+    def _apply_rule(self, r: Recorder, node: Node) -> Any:
+        is_method = node.kind == METHOD
+        name = node.target if is_method else getattr(node.target, "__name__", "")
+        is_torch = is_method or isinstance(node.target, (BuiltinFunctionType, FunctionType))
+        if node.variance == BY_VALUES or "out" in node.kwargs or not is_torch:
+            return None
+        args, kwargs = map_nodes((node.args, node.kwargs), self._operand)
+        if node.target is torch.nn.functional.embedding and len(args) >= 2:
+            return Shape((*args[0], args[1][-1]))
+        if is_method and name in _IN_PLACE:
+            return args[0]
         try:
-            with self._torch.running():
-                args, kwargs = map_nodes((node.args, node.kwargs), stand_in)
-                if node.kind == METHOD:
-                    return _sizes_of(getattr(args[0], node.target)(*args[1:], **kwargs))
-                return _sizes_of(node.target(*args, **kwargs))
-        except Exception:
+            return RULES[name](Arithmetic(r, self._formulas), *args, **kwargs)
+        except (NoRule, KeyError, TypeError):  # a form that the rule does not take
             return None
 
-    def _unknown(self, result: Any) -> Any:
-        if type(result) is list:
-            return [self._unknown(each) for each in result]
-        if type(result) is tuple:
-            return _Shape(self._torch.new_unknown() for _ in result[0])
-        return self._torch.new_unknown() if type(result) is int else result
+    def _ask_torch(self, r: Recorder, node: Node, only_equalities: bool = False) -> Any:
+        """The inference is about variables by their order, so it serves other nodes too."""
+        from magneto._torch import shapes
+
+        a, variables = Arithmetic(r, self._formulas), list[Value]()
+
+        def number(size: Any) -> Any:
+            if not isinstance(size, Value):
+                return size
+            if size.real < 2:
+                return size.real if only_equalities else r.pin(size)
+            if not only_equalities:
+                a.holds(operator.ge, size, 2)
+            if size not in variables:
+                variables.append(size)
+            return shapes.Variable(variables.index(size))
+
+        def describe(operand: Node) -> _Described:
+            found = self._operand(operand)
+            if type(found) is Shape:
+                return _Described(tuple(map(number, found)), *operand.result[1:])
+            return _Described(number(found), None, None)
+
+        def evaluate(formula: Any) -> Any:
+            if type(formula) is shapes.Variable:
+                return variables[formula.index]
+            if type(formula) is shapes.Formula:
+                first, *rest = map(evaluate, formula.operands)
+                for operand in rest:
+                    first = a.apply(formula.function, first, operand)
+                return first if rest else a.apply(formula.function, first)
+            return (
+                type(formula)(map(evaluate, formula)) if type(formula) in (Shape, list) else formula
+            )
+
+        arguments = map_nodes((node.args, node.kwargs), describe)
+        samples = [variable.real for variable in variables]
+        key = node.target, repr(arguments), *samples
+        if key not in self._by_torch:
+            self._by_torch[key] = _run_on_fakes(node, arguments, samples)
+        if self._by_torch[key] is None:
+            return None
+        result, conditions = self._by_torch[key]
+        if only_equalities:
+            conditions = [c for c in conditions if getattr(c, "function", None) is operator.eq]
+        holding = [r.pin(as_value(evaluate(condition))) for condition in conditions]
+        return (() if result is None else evaluate(result)) if all(holding) else None
+
+
+_IN_PLACE = frozenset(
+    f"{name}_"
+    for name in "add sub mul div copy fill zero masked_fill clamp index_copy scatter".split()
+)
+
+
+class _Described:
+    """A tensor's sizes, or with no dtype a number, in terms of variables."""
+
+    def __init__(self, sizes: Any, dtype: Any, device: Any) -> None:
+        self.sizes, self.dtype, self.device = sizes, dtype, device
+
+    def __repr__(self) -> str:
+        return f"<{self.sizes} {self.dtype} {self.device}>"
+
+
+def _run_on_fakes(node: Node, arguments: Any, samples: list[int]) -> tuple[Any, list[Any]] | None:
+    from magneto._torch import shapes
+
+    inference = shapes.Inference(samples)
+
+    def number(size: Any) -> Any:
+        if size is None:
+            return inference.new_unknown()
+        return inference.symbols[size.index] if type(size) is shapes.Variable else size
+
+    def stand_in(operand: _Described) -> Any:
+        if operand.dtype is None:
+            return number(operand.sizes)
+        # With one floating type, it does not matter whether autocast was on.
+        dtype = torch.float32 if operand.dtype.is_floating_point else operand.dtype
+        return torch.empty(list(map(number, operand.sizes)), dtype=dtype, device=operand.device)
+
+    def sizes_of(result: Any) -> Any:
+        if isinstance(result, (tuple, list)):
+            return list(map(sizes_of, result))
+        return (
+            Shape(map(inference.size, result.shape)) if isinstance(result, torch.Tensor) else None
+        )
+
+    try:
+        with inference.running():
+            args, kwargs = map_nodes(arguments, stand_in, _Described)
+            function = getattr(torch.Tensor, node.target) if node.kind == METHOD else node.target
+            return sizes_of(function(*args, **kwargs)), inference.conditions()
+    except Exception:
+        return None
 
 
 def _as_recorded(result: Any) -> Any:
     if type(result) is list:
         return list(map(_as_recorded, result))
-    return _Shape(result[0]) if type(result) is tuple else result
+    return Shape(result[0]) if type(result) is tuple else result
 
 
-def _sizes_of(result: Any) -> Any:
-    if isinstance(result, (tuple, list)):
-        return list(map(_sizes_of, result))
-    return _Shape(result.shape) if isinstance(result, torch.Tensor) else result
+def _unknown(result: Any) -> Any:
+    if type(result) is list:
+        return list(map(_unknown, result))
+    return Shape([None] * len(result[0])) if type(result) is tuple else None
 
 
 def _agrees(found: Any, result: Any) -> bool:
     """The real operation has the last word on whether an inference is right."""
     if type(result) is list:
-        return (
-            type(found) is list and len(found) == len(result) and all(map(_agrees, found, result))
-        )
-    if type(result) is tuple:
-        return type(found) is _Shape and _agrees(list(found), list(result[0]))
+        same_count = type(found) is list and len(found) == len(result)
+        return same_count and all(map(_agrees, found, result))
+    if type(result) is not tuple:
+        return True
     return (
-        type(result) is not int
-        or shapes.depends_on_values(found)
-        or shapes.recorded_value(found) == result
+        type(found) is Shape
+        and len(found) == len(result[0])
+        and all(
+            size is None or sample(size) == real
+            for size, real in zip(found, result[0], strict=True)
+        )
     )

@@ -52,7 +52,24 @@ class TensorInput:
         if hints.dynamic and not self.is_static:
             dims |= {dim for dim, size in enumerate(real.shape) if size > 1}
         dims = (dims | self.marks.keys()) & set(range(real.ndim))
-        return frozenset(dims - {d for d, mark in self.marks.items() if mark.kind == marks.STATIC})
+        dims -= {dim for dim, mark in self.marks.items() if mark.kind == marks.STATIC}
+        if self.marks:  # later recordings may get unmarked tensors
+            hints.varying_dims[path_of(self.step)] = frozenset(dims)
+        return frozenset(dims)
+
+
+class DrawnTensor(Value):
+    """A tensor that a replay makes before the graph, and passes to it."""
+
+    step: steps.Step
+    node: Node
+
+    def __init__(self, r: Recorder, real: torch.Tensor, step: steps.Step) -> None:
+        self.real, self.requires_grad, self.step = real.detach(), real.requires_grad, step
+        self.node = Node(INPUT, step)
+        self.node.result = metadata_of(real)
+        r.draws.append(step)
+        r.graph.sources[self.node] = self
 
 
 def metadata_of(tensor: torch.Tensor) -> tuple[Any, ...]:
