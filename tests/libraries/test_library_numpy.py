@@ -95,6 +95,7 @@ IN_THE_GRAPH = {
     "scalar arithmetic": lambda a: (a - a.mean()) / (np.linalg.norm(a) + 1e-5),
     "views": lambda a: (a.T, a[1:, ::2], a[None, ..., 0], a.reshape(2, -1), np.expand_dims(a, 1)),
     "copies": lambda a: (a.T.flatten(), a.copy(), a.astype(np.float64), np.array(a), a[1, 2]),
+    "layout": lambda a: (np.ascontiguousarray(a.T), np.ascontiguousarray(a) is a, a.T.ravel()),
     "selection": lambda a: (np.where(a > 0, a, 0), np.clip(a, -0.5, None), a[np.array([2, 0])]),
     "joining": lambda a: np.concatenate([a, np.ones((1, 4))]) @ np.stack([a[0], a[1]], axis=1),
     "products": lambda a: (np.dot(a, a.T), a.cumsum(1), np.zeros_like(a)),
@@ -116,6 +117,14 @@ def test_arrays_from_tensors_join_the_graph(name):
     compiled = magneto.compile(program, backend="eager")
     for x in torch.randn(2, 3, 4):
         assert_same(compiled(x), program(x))
+
+
+@pytest.mark.filterwarnings("ignore:__array")
+def test_tensors_given_to_numpy():
+    def program(x):
+        return x * np.arange(4), x - OUTSIDE, np.exp(x), np.sqrt(x.sum().abs()), np.asarray(x) + 1
+
+    check(program, torch.randn(3, 4), fullgraph=True)
 
 
 @pytest.mark.slow

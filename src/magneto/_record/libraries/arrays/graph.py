@@ -210,6 +210,8 @@ def _reduction(target: Any, keeps_dtype: bool = False, **fixed: Any) -> Callable
         t: _Translator, a: Value, /, axis: Value = NONE, *, keepdims: Value = FALSE
     ) -> Value:
         tensor = t.own_tensor(a) if keeps_dtype else t.tensor(a)
+        # Ints that no float can hold would cancel differently in another order.
+        t.require(t.wanted.dtype.kind != "f" or getattr(a.real, "dtype", None) != np.int64)
         options = {name: Constant(value) for name, value in fixed.items()}
         keep = Constant(bool(pure.literal(t.r, keepdims)))
         one_axis = target in (torch.argmax, torch.argmin)
@@ -324,6 +326,12 @@ def _convert(t: _Translator, a: Value, /, dtype: Value = NONE) -> Value:
 def _copy(t: _Translator, a: Value, /) -> Value:
     t.require(tensor_under(a))
     return t.tensor(a)
+
+
+@_translates(np.ascontiguousarray)
+def _contiguous(t: _Translator, a: Value, /) -> Value:
+    sizes.settle_layout(t.r, tensor := t.own_tensor(a))
+    return t.call("contiguous", tensor)
 
 
 def _filled(target: Any) -> Callable[..., Value]:

@@ -33,7 +33,7 @@ from magneto._record.registry import (
 )
 from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, operations, scalars, sizes
-from magneto._record.values import FALSE, LITERAL_TYPES, Constant, Handler, Result, Value
+from magneto._record.values import FALSE, LITERAL_TYPES, Constant, Handler, Result, Value, reals
 from magneto._torch import tensors
 
 _Declining = Callable[[Recorder, Any, Arguments, Keywords], Result | None]
@@ -60,6 +60,7 @@ _PURE_METHODS = """__getitem__ __bool__ __int__ __float__ __index__ __contains__
     round:2 clip:3 dot:2 take:3 trace:5"""
 _LINEAR_ALGEBRA = "norm inv pinv det solve cholesky matrix_power"
 _ELEMENTWISE = frozenset({"array", "asarray", "clip", "full_like", "astype"})
+_ARRAY_PROTOCOL = {name: getattr(torch.Tensor, name) for name in ("__array__", "__array_wrap__")}
 _WRITING_KEYWORDS = frozenset({"out", "overwrite_input", "like"})
 
 
@@ -69,6 +70,31 @@ def _call(r: Recorder, function: Any, traits: Traits, args: Arguments, kwargs: K
     return host.apply(r, function, traits, args, kwargs)
 
 
+def _on_tensors(r: Recorder, function: Any, args: Arguments) -> Value:
+    """NumPy makes arrays of the tensors, and a tensor of its result."""
+    name = function.__name__
+    arrays = [_viewed_as_array(r, arg) for arg in args]
+    tensor = tensor_under(graph.apply(r, function, Traits(name), arrays, {}))
+    assert tensor is not None
+    try:
+        model = function(*reals(args))
+    except Exception:
+        raise Stop(stops.RAISES, name) from None
+    if type(model) is not torch.Tensor or model.dtype != tensor.real.dtype:
+        raise Stop(stops.UNSUPPORTED, f"this form of {name}")
+    return tensor
+
+
+def _viewed_as_array(r: Recorder, value: Value) -> Value:
+    if type(value.real) not in operations.PLAIN_TENSORS:
+        return value
+    for name, original in _ARRAY_PROTOCOL.items():
+        inherited = r.lookup(r.type_of(value), name)
+        if inherited is None or not r.is_object(inherited, original):
+            raise Stop(stops.UNKNOWN_CALL, f"a replaced Tensor.{name}")
+    return conversions.to_array(r, value)
+
+
 def _register(function: Any, traits: Traits, positional: int | None = None) -> None:
     def handler(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
         writes = not _WRITING_KEYWORDS.isdisjoint(kwargs) or (
@@ -76,6 +102,9 @@ def _register(function: Any, traits: Traits, positional: int | None = None) -> N
         )
         if writes or (positional is not None and len(args) > positional):
             raise Stop(stops.UNSUPPORTED, f"this form of {traits.name}")
+        if type(function) is np.ufunc and not kwargs:
+            if any(type(arg.real) in operations.PLAIN_TENSORS for arg in args):
+                return _on_tensors(r, function, list(args))
         if traits.name == "where" and len(args) == 3:
             return _call(r, function, Traits("where", elementwise=True), list(args), kwargs)
         return _call(r, function, traits, list(args), kwargs)
@@ -92,6 +121,7 @@ def _register_all(owner: Any, names: str, **traits: bool) -> None:
 
 _register_all(np, _PURE)
 _register_all(np, _SHAPED_BY_VALUES, shaped_by_values=True)
+_register_all(np, "issubdtype")
 _register_all(np.linalg, _LINEAR_ALGEBRA)
 _register_all(np.ndarray, _PURE_METHODS)
 _register_all(np.ndarray, "nonzero repeat", shaped_by_values=True)
@@ -140,6 +170,7 @@ def _chained(handler: _Declining, function: Any, earlier: Handler) -> Handler:
     return chained
 
 
+_LEFT_TO_NUMPY = (operator.add, operator.sub, operator.mul, operator.truediv)
 _INVOLVED = SCALAR_TYPES | {np.ndarray}
 _BINARY = [
     "add",
@@ -173,6 +204,8 @@ def _operator(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> 
         return None
     if any(kind in operations.PLAIN_TENSORS for kind in kinds):
         # torch takes a NumPy scalar for a Python number, and NumPy leaves the operation to torch.
+        if kinds[1:] == [np.ndarray] and function in _LEFT_TO_NUMPY:
+            return _on_tensors(r, function, args)
         if np.ndarray in kinds or r.modes.mode_is_active():
             return None
         numbers = [_as_number(r, arg) for arg in args]
@@ -318,14 +351,9 @@ def _taking_tensors(function: Any) -> None:
 
     @handles(function)
     def handler(r: Recorder, /, *args: Value, **kwargs: Value) -> Result:
-        if args and type(args[0].real) in operations.PLAIN_TENSORS:
-            inherited = r.lookup(r.type_of(args[0]), "__array__")
-            if inherited is not None and r.is_object(inherited, _TO_ARRAY):
-                args = conversions.to_array(r, args[0]), *args[1:]
-        return earlier(r, *args, **kwargs)
+        return earlier(r, *(_viewed_as_array(r, arg) for arg in args[:1]), *args[1:], **kwargs)
 
 
-_TO_ARRAY = torch.Tensor.__array__
 _taking_tensors(np.array)
 _taking_tensors(np.asarray)
 

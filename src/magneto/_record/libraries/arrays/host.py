@@ -29,7 +29,7 @@ from magneto._trace.steps import Step
 Arguments = list[Value]
 Keywords = dict[str, Value]
 
-_DTYPE_CLASSES = frozenset({*SCALAR_TYPES, *NUMBER_TYPES, complex})
+_DTYPE_CLASSES = {*SCALAR_TYPES, *NUMBER_TYPES, complex, np.integer, np.floating, np.number}
 
 
 class Traits(NamedTuple):
