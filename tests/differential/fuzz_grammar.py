@@ -41,6 +41,9 @@ EXPRESSIONS = {
         torch.nn.functional.dropout($T, 0.5, NET.training);; ($T @ torch.eye(3, dtype=x.dtype))
         sum(t * n for n, t in enumerate([$T, $T]));; $T.roll($N, 1);; torch.full(x.shape, $F)
         torch.stack([$T, $T]).unbind()[1];; $T.clamp(min=$F);; paused($T);; $T.to(y.dtype)
+        $R.expand(len(x), 3).clone();; $T.data;; $T[None][0];; ($T / ($U.numel() + 1));; $T.tril($N)
+        $T.repeat(2, 1)[x.shape[0] :];; torch.add($T, $T, alpha=$N);; $T.masked_fill($T > 0, $F)
+        torch.add(x.detach(), 1, out=y);; ($T * torch.arange(len(x))[:, None]);; $T.sort(0).values
         """,
     ),
     "R": (
@@ -64,6 +67,9 @@ EXPRESSIONS = {
         $T;; $R;; $Z;; $T.nonzero();; $T[$T > 0];; $T[1:];; $T[:, 0];; $T.t();; $T.squeeze()
         torch.ones($N % 4);; $T.flatten();; $T.split(2)[-1];; $T.chunk(2)[0];; $R.unique()
         torch.arange(($T > 0).sum().item());; torch.multinomial($R.float().exp(), 2);; $T[::2]
+        $T[$N:];; $U.view(-1);; $T.narrow(0, 0, $N);; $T.topk($N % 3, 0).indices;; $U.unsqueeze(0)
+        x.new_zeros($U.shape);; $T.view($N, -1);; ($U + $U);; $U.long();; $U.squeeze(0);; ($U > $F)
+        torch.tensor($L);; $T.mean(0, keepdim=bool($B));; $T.sum($N % 2);; $T[$L];; $U.contiguous()
         """,
     ),
     "N": (
@@ -78,6 +84,9 @@ EXPRESSIONS = {
         ($T > 0).sum().item();; len($T[$T > 0]);; bump_cell();; shifted($N);; random.randint(0, 3)
         $L.count($N);; min($S, default=0);; TALLY[$K];; paused($N);; ($N if $B else $N);; len(BAG)
         MARKS.get($H, 0);; SETTING.get();; vars($O).get('extra', 0);; Pair($N, $N).left
+        $U.shape[-1];; len($U.shape);; len($T.split(2));; ($T.size(0) // 2);; $T.storage_offset()
+        $L.index($N);; len({id(o), id(OTHER), id(a), id(b)});; len({$H, $H});; ($N ** 2 % 5);; int($F)
+        (lambda *n, **m: len(n) + len(m))(*$L, **vars($O));; HELD.send(None);; cached($N % 3)
         """,
     ),
     "F": (
@@ -97,6 +106,8 @@ EXPRESSIONS = {
         hasattr($O, 'extra');; hasattr($P, 'extra');; isinstance($O, Derived);; isinstance(v, int)
         ($T.dtype == torch.float32);; $T.requires_grad;; $T.is_contiguous();; ($W == 'a')
         torch.is_grad_enabled();; any(n > 1 for n in $L);; ('LATE' in globals());; (v is $L)
+        ($U.shape == $U.shape);; ($U is $U);; $T.is_leaf;; (x.grad is None);; ($O in [o, OTHER])
+        ($S <= $S);; ($D.keys() == $D.keys());; (random.random() < 0.5);; hasattr($T, 'tag')
         """,
     ),
     "W": (
@@ -112,6 +123,7 @@ EXPRESSIONS = {
         [$N, $N];; [];; $L[:2];; ($L[:2] + $L[-1:]);; list($Q);; sorted($S);; $O.items;; $P.items
         [n + $N for n in $L[:3]];; [n for n in $L if n > 0];; list($D.values());; sorted($L)
         list(x.shape);; list(itertools.islice($I, 2));; GROUPS[$K];; paused($L);; remembered()
+        Base.shared;; $O.shared;; copy.deepcopy($L);; [*$L, *$Q][:4];; $L[::-1];; INDEX.tolist()
         """,
     ),
     "D": (
@@ -119,6 +131,7 @@ EXPRESSIONS = {
         """
         {$K: $N, $K: $N};; {};; dict($D);; {**$D, $K: $N};; $O.table;; ORDERED;; $D.copy();; TALLY
         {key: n + 1 for key, n in $D.items()};; collections.OrderedDict(a=$N);; ($D | $D)
+        dict(zip('abc', $L));; dict.fromkeys($D, $N);; collections.defaultdict(int, $D)
         """,
     ),
     "K": ("'a';; 'b';; 'c';; NAME;; 1", "($N % 3);; (1, $N % 2);; True;; 1.0;; $W"),
@@ -137,7 +150,7 @@ EXPRESSIONS = {
         """
         iter($L);; reversed($L);; iter(range($N % 4));; iter($D.values());; iter($Q);; counted($N)
         (n + 1 for n in $L);; map(shifted, $L);; iter(($N, $N));; (i for i, _ in enumerate($I))
-        itertools.chain($L, $Q);; filter(None, $L)
+        itertools.chain($L, $Q);; filter(None, $L);; iter($D.values());; tidy($L);; HELD
         """,
     ),
     "H": ("o;; OTHER;; x;; y;; p", "Key($N % 2);; ($O, 1);; $O;; shifted;; type($O);; Pair(1, $N)"),
@@ -148,6 +161,7 @@ EXPRESSIONS = {
         {'v': $V};; Pair($V, $V);; $O.anything;; x.shape;; $O.bump;; $L.append;; Key($N);; ...
         (lambda q=$V: (q, k));; slice($N, None);; ValueError($V);; types.SimpleNamespace(v=$V)
         frozenset($S);; functools.partial(shifted, $N);; {Key($N): $V};; BAG[-1];; enumerate($L)
+        vars($O);; $D.values();; zip($L, $I);; $T.max(1);; copy.deepcopy($O.table);; $T.grad
         """,
     ),
     "C": ("NET;; ACTIVATION;; NET.linear", "NET.layers;; o.apply;; (lambda t: t * $N);; NET"),
@@ -176,6 +190,11 @@ STATEMENTS = _each(
     print($N, $W);; print($U);; print($L, $F, sep='|');; print(f'{$Z.item():.3f}');; print($D)
     warnings.warn($W);; LOGGER.warning('%s %s', $N, $L);; torch.manual_seed($N % 5)
     magneto.graph_break();; magneto.graph_break();; opaque($L);; opaque($O);; opaque($D)
+    $U.unsqueeze_(0);; $T.requires_grad_();; $Z.backward();; $T.tag = $V;; $T.data = $T.clone()
+    x.grad = None;; torch.set_grad_enabled(bool($B));; $T.detach_();; $T[$T > 0] *= 2;; $U.zero_()
+    $T.index_add_(1, INDEX, $T.clone());; $T[$N] = $F;; HELD = tidy($L);; HELD.close();; del v
+    $O.shared = $L;; Base.shared = $L;; vars($O).update(extra=$N);; $L.remove($N);; v = iter($D)
+    shifted.__defaults__ = ($N,);; NET.linear.bias = torch.nn.Parameter($R.detach());; d |= $D
     assert $B, $W;; out.append($V);; out.append($N);; out.append($B);; out.append($U)
     out.append($N);; out.append($T);; out.append(list($D));; out.append(tuple($L))
     """
@@ -202,6 +221,7 @@ COMPOUNDS = (
     "with torch.no_grad():\n    $BLOCK",
     "with torch.set_grad_enabled(bool($B)):\n    $BLOCK",
     "with torch.autocast('cpu', enabled=bool($B)):\n    $BLOCK",
+    "with torch.inference_mode():\n    $BLOCK",
     "with Scope($L) as k:\n    $BLOCK",
     "with setting($N):\n    $BLOCK",
     "with contextlib.suppress($E):\n    $BLOCK",
@@ -231,6 +251,8 @@ CHANGES = _each(
     SEEN.add($i);; SEEN.clear();; o.seen = SEEN;; QUEUE.append($i);; QUEUE.clear();; o.queue = QUEUE
     QUEUE = collections.deque(QUEUE, maxlen=$n);; BAG.append(a);; SETTING.set($i)
     next(STREAM);; STREAM = iter(a);; STREAM = iter(ITEMS);; o.stream = STREAM;; STREAM = counted(1)
+    HELD = tidy(a);; next(HELD);; Base.shared = b;; x.tag = 1;; x = x.detach().requires_grad_() * 1
+    x = rows(1).expand(2, 3);; x, y = x.long(), y.long();; x, y = x[None], y[None];; o.shared = a
     STREAM = iter(d.values());; o.stream = reversed(b)
     OTHER = o;; o.peer = o;; o = Derived($i);; OTHER.__dict__ = o.__dict__;; o.__class__ = Derived
     o.n = $i;; o.extra = $i;; OTHER.extra = $i;; o.level = $i;; o.rate = $f;; o.flag = not o.flag
@@ -258,7 +280,7 @@ THEMES = [
     r"\$O\.(n|extra|level)|'extra'|\.(n|extra|level|peer) =|OTHER = |o = ",
     r"\$P|\bp\b|SLOTTED",
     r"\$[SQ]|SEEN|QUEUE",
-    r"\$I|STREAM|stream",
+    r"\$I|STREAM|stream|HELD",
     r"\$H|MARKS",
     r"\$[TU]|\b[xy]\b|ROW",
     r"\$[TRZ]|\b[xykz]\b|INDEX",
@@ -266,7 +288,7 @@ THEMES = [
     r"",
     r"",
 ]
-_GLOBALS = "global COUNT, RATE, FLAG, NAME, ITEMS, TABLE, STREAM, OTHER, QUEUE, ROW"
+_GLOBALS = "global COUNT, RATE, FLAG, NAME, ITEMS, TABLE, STREAM, OTHER, QUEUE, ROW, HELD"
 _HOLE = re.compile(r"\$([A-Za-z])\b")
 _WORD = re.compile(r"[A-Za-z_]+")
 

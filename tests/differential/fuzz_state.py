@@ -1,6 +1,6 @@
 """All that is reachable from some roots, as a flat list that two worlds can be compared by."""
 
-import collections
+import collections.abc
 import contextvars
 import functools
 import logging
@@ -33,11 +33,19 @@ def flatten(roots):
             found.append((path, "lazy iterator" if is_lazy else type(obj).__name__))
             if isinstance(obj, torch.Tensor):
                 shared = obj.numel() and storages.setdefault(obj.untyped_storage().data_ptr(), path)
-                found.append((path, f"{obj.dtype} {obj.shape} {obj.requires_grad} in {shared}"))
+                found.append((path, f"{obj.dtype} {obj.shape} {_autograd(obj)} in {shared}"))
                 found.append((path, obj.detach().clone()))
+                if obj.is_leaf and obj.grad is not None:
+                    pending.append((f"{path}.grad", obj.grad))
+                if hasattr(obj, "tag"):  # not all of `vars`: AOTAutograd leaves notes there
+                    pending.append((f"{path}.tag", obj.tag))
             else:
                 pending.extend((f"{path}.{name}", part) for name, part in _parts(obj))
     return found
+
+
+def _autograd(tensor):
+    return tensor.requires_grad, tensor.is_leaf, tensor.is_inference()
 
 
 def _is_lazy(obj):
@@ -49,10 +57,12 @@ def _parts(obj):
     if isinstance(obj, _NAMED) or _is_lazy(obj):
         return []
     if isinstance(obj, type):
-        names = [name for name in ("level", "extra", "row") if name in vars(obj)]
+        names = [name for name in ("level", "extra", "row", "shared") if name in vars(obj)]
         return [("name", obj.__name__), *((name, vars(obj)[name]) for name in names)]
     if isinstance(obj, dict):
         return enumerate(obj.items())
+    if isinstance(obj, collections.abc.ValuesView):
+        return enumerate(obj)
     if isinstance(obj, (set, frozenset)):
         return enumerate(sorted(obj, key=repr))
     if isinstance(obj, (list, tuple, collections.deque)):

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import contextvars
 import copy  # noqa: F401
-import functools  # noqa: F401
+import functools
 import itertools  # noqa: F401
 import logging
 import math  # noqa: F401
@@ -126,6 +126,21 @@ def yield_size(step):
     return step + COUNT
 
 
+def tidy(log):
+    """It may be left suspended between calls."""
+    try:
+        yield len(log)
+        yield COUNT
+    except KeyError:
+        log.append(6)
+    yield 2
+
+
+@functools.lru_cache
+def cached(n):
+    return n * 2
+
+
 def paused(value):
     magneto.graph_break()
     return value
@@ -199,7 +214,7 @@ def reset(alike=False):
     for cls, name in ((Base, "extra"), (Base, "n"), (Derived, "level")):
         if name in vars(cls):
             delattr(cls, name)
-    Base.level, Base.row, Base.bump = 1, torch.ones(3), _BUMP
+    Base.level, Base.row, Base.shared, Base.bump = 1, torch.ones(3), [1, 2], _BUMP
     shifted.__defaults__, remembered.__defaults__ = (1,), ([1],)
     read_cell, bump_cell = _counter()
     o = Base(1)
@@ -213,6 +228,7 @@ def reset(alike=False):
     state |= dict(STREAM=iter([1, 0, 2, 3]), OTHER=Base(0), SLOTTED=Slotted(2))
     state |= dict(ROW=torch.rand(3), ROWS=[torch.rand(3)], INDEX=torch.tensor([2, 0, 1]))
     state |= dict(NET=Net(), ACTIVATION=torch.tanh, read_cell=read_cell, bump_cell=bump_cell)
+    state |= dict(HELD=tidy([]))
     if alike:
         o.peer = Base(1)
         state |= dict(a=[1, 2], b=[1, 2], ITEMS=[1, 2], d={"a": 1}, e={"a": 1}, TABLE={"a": 1})

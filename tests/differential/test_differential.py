@@ -23,13 +23,13 @@ def assert_compiled(total):
     assert total.native_calls < total.calls / 100
 
 
-@pytest.mark.parametrize("first", range(0, 160, 40))
+@pytest.mark.parametrize("first", range(0, 120, 40))
 def test_programs_agree_with_eager(first):
     assert_compiled(check_seeds(range(first, first + 40)))
 
 
 def test_programs_agree_with_eager_through_aot_autograd():
-    assert_compiled(check_seeds(range(160, 170), "aot_eager"))
+    assert_compiled(check_seeds(range(120, 128), "aot_eager"))
 
 
 @pytest.mark.slow

@@ -32,9 +32,9 @@ def agree(fn, *makers, recordings, **settings):
     return compiled
 
 
-def replayed(fn, **settings):
+def replayed(fn, backend="eager", **settings):
     """Wraps `fn` so that a call asserts that it was a replay; `.record` makes any other call."""
-    compiled = magneto.compile(fn, backend="eager", **settings)
+    compiled = magneto.compile(fn, backend=backend, **settings)
 
     def replay(*args):
         before = magneto.stats(compiled)

@@ -3,6 +3,7 @@
 Silent differences come first. Each test shows what eager code gives, and then what a replay does.
 """
 
+import enum
 import io
 import itertools
 import logging
@@ -27,7 +28,8 @@ def test_an_object_from_outside_lives_to_the_end_of_the_segment():
 
     call = replayed(fn)
     assert is_gone(fn)
-    assert not is_gone(call.record)
+    held = Box()  # a recording in which it stays alive for another reason
+    call.record(X, Box(item=held), weakref.ref(held))
     assert not is_gone(call)
 
 
@@ -83,6 +85,23 @@ def test_a_new_set_may_have_another_order():
     assert list(call(X)[1]) == [8, 1]
 
 
+def test_the_special_methods_of_an_int_or_str_enum_are_taken_to_be_pure():
+    class Level(enum.IntEnum):
+        LOW = 1
+
+        def __str__(self):
+            return state.prefix + self.name
+
+    def fn(x, level):
+        return x + 1, str(level)
+
+    state, call = Box(prefix="old "), replayed(fn)
+    call.record(X, Level.LOW)
+    state.prefix = "new "
+    assert fn(X, Level.LOW)[1] == "new LOW"
+    assert call(X, Level.LOW)[1] == "old LOW"
+
+
 def test_an_immutable_result_may_be_the_same_object_on_every_call():
     def fn(x, name):
         return x + 1, name + " suffix"
@@ -91,6 +110,12 @@ def test_an_immutable_result_may_be_the_same_object_on_every_call():
     assert fn(X, "a")[1] is not fn(X, "a")[1]
     call.record(X, "a")
     assert call(X, "a")[1] is call(X, "a")[1]
+
+
+def test_aot_autograd_leaves_a_note_on_a_result_whose_sizes_vary():
+    call = replayed(lambda x: x + 1, backend="aot_eager", dynamic=True)
+    assert not vars(call.record(torch.ones(3)))
+    assert [name.startswith("_dynamo") for name in vars(call(torch.ones(3)))] == [True]
 
 
 def test_a_keys_hash_is_asked_for_more_often():

@@ -169,3 +169,17 @@ def test_what_is_written_may_be_what_is_read(make, write, read, shared_first):
         for shared in (shared_first, not shared_first):
             pairs = [(a := make(), a if shared else make()) for _ in range(2)]
             assert run(x, *pairs[0]) == fn(x, *pairs[1])
+
+
+def test_a_graph_that_fails_on_an_expanded_input_is_undone():
+    def fn(x, count):
+        count.add_(1)
+        return x.mul_(2)
+
+    call, count = replayed(fn, dynamic=True), torch.zeros(())
+    call.record(torch.ones(2, 3), count)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="single memory location"):
+            call.record(torch.ones(1, 3).expand(2, 3), count)
+    assert count == 3
+    assert call(torch.ones(4, 3), count).sum() == 24

@@ -234,7 +234,7 @@ def value_at(r: Recorder, table: Table, key: Value) -> Value:
     """For a key that `keys` gave."""
     found = table.values.get(key.real)
     if found is None:
-        found = _read(r, table, key.real, key.real if key.fixed else r.entry_operand(key))
+        found = _read(r, table, key.real, r.entry_operand(key))
     assert found is not None
     return found
 
