@@ -8,6 +8,7 @@ import itertools
 import operator
 import pickle
 import sys
+import traceback
 import typing
 import warnings
 
@@ -155,6 +156,33 @@ def tracebacks_have_lines_and_globals():
     except IndexError as error:
         frame = error.__traceback__.tb_frame
         return frame.f_lineno - frame.f_code.co_firstlineno > 0, frame.f_globals is globals()
+
+
+@program
+def tracebacks_mark_columns():
+    try:
+        return 1 + [][0]
+    except IndexError as error:
+        [entry] = traceback.extract_tb(error.__traceback__)
+        return entry.colno, entry.end_colno
+
+
+@typing.runtime_checkable
+class Ranked(typing.Protocol):
+    rank: int
+
+
+@program
+def protocols_with_data():
+    return isinstance(Noisy(1, []), Ranked), isinstance(Three(), Ranked)
+
+
+@program
+def deprecations_are_reported():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        operator.invert(True), outcome(guarded().throw, KeyError, KeyError())
+    return [each.category for each in caught], outcome(operator.contains, Three(), 1)
 
 
 @program

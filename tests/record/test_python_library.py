@@ -95,7 +95,7 @@ class Key:
 
 
 class Slotted:
-    __slots__ = ("first", "__second", "unset")
+    __slots__ = ("__second", "first", "unset")
 
     def __init__(self, first, second):
         self.first, self.__second = first, second

@@ -1,6 +1,8 @@
 """Runs tests from CPython's own `test` package through Magneto, and prints the counts.
 
-    python tests/suites/cpython_suite.py [-v] [--stress] [language | library | module | module.Class.test ...]
+    python tests/suites/cpython_suite.py [-v] [--stress] [NAME ...]
+
+A name is `language`, `library`, a module such as `scope`, or a test such as `scope.Class.test`.
 
 Each test that passes natively runs twice more under `magneto.compile`: to record, and then on a
 fresh instance to replay. A doctest counts as one test, with each example compiled as a function.

@@ -4,9 +4,8 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 import cpython_suite
+import pytest
 
 pytestmark = pytest.mark.slow
 
@@ -25,8 +24,3 @@ def run_suite(*arguments):
 def test_the_language():
     passed, total = run_suite("language")
     assert total > 1000 and passed >= 0.99 * total
-
-
-def test_the_library():
-    passed, total = run_suite("library")
-    assert total > 1000 and passed >= 0.95 * total

@@ -157,7 +157,7 @@ def _resume_code(routine: Routine, shape: _Shape) -> CodeType:
     line_step = instruction.line - code.co_firstlineno
     locations = (
         write_locations(len(restore), None)
-        + write_locations(len(enter), line_step, _columns(routine, shape.pc))
+        + write_locations(len(enter), line_step, span_of(routine, shape.pc))
         + write_locations(len(filler), -line_step)
     )
     return code.replace(
@@ -208,7 +208,7 @@ def _enter(routine: Routine, shape: _Shape) -> bytes:
     return resume + assemble("JUMP_FORWARD", offset // 2 + 1)
 
 
-def _columns(routine: Routine, pc: int) -> tuple[int, int, int] | None:
+def span_of(routine: Routine, pc: int) -> tuple[int, int, int] | None:
     """Which part of the line a traceback marks."""
     earlier = (instruction.offset for instruction in routine.instructions[pc::-1])
     offset = next(offset for offset in earlier if offset is not None)

@@ -214,6 +214,11 @@ def split_group(exception: Any, classes: Any) -> tuple[Any, Any]:
     if matches:
         return exception, None
     parts = exception.split(classes)
+    if type(parts) is not tuple or len(parts) < 2:
+        wanted = f"{type_name(type(exception))}.split must return a"
+        if type(parts) is tuple:
+            raise TypeError(f"{wanted} 2-tuple, got tuple of size {len(parts)}")
+        raise TypeError(f"{wanted} tuple, not {type_name(type(parts))}")
     return parts[0], parts[1]
 
 

@@ -90,13 +90,20 @@ def write_locations(
 
 
 def relocate(
-    code: CodeType, filename: str, name: str, qualname: str, line: int, first_line: int = 0
+    code: CodeType,
+    filename: str,
+    name: str,
+    qualname: str,
+    line: int,
+    first_line: int = 0,
+    span: tuple[int, int, int] | None = None,
 ) -> CodeType:
-    """A copy of the code that claims to be all on one line of another function."""
+    """A copy of the code that claims to be all at one place in another function."""
+    first_line = first_line or line
     return code.replace(
         co_filename=filename,
         co_name=name,
         co_qualname=qualname,
-        co_firstlineno=first_line or line,
-        co_linetable=write_locations(len(code.co_code), line - (first_line or line)),
+        co_firstlineno=first_line,
+        co_linetable=write_locations(len(code.co_code), line - first_line, span),
     )

@@ -17,6 +17,7 @@ from magneto._interp.standins import (
     add_frame,
     call_from,
     drop_entries,
+    exact_place_of,
     outermost_filename,
     place_of,
     set_context,
@@ -188,7 +189,7 @@ class _Stepper:
         pass  # the stepping machine already counts what its callers handle
 
     def add_traceback(self, exception: BaseException, frame: Frame[Any]) -> None:
-        if place := place_of(frame.routine, frame.pc):
+        if place := exact_place_of(frame.routine, frame.pc):
             entry = add_frame(exception.__traceback__, place, frame.function.__globals__)
             BaseException.with_traceback(exception, entry)
 

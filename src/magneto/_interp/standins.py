@@ -14,7 +14,7 @@ from typing import Any, Final, NamedTuple, NoReturn
 
 from magneto._bytecode import primitives
 from magneto._bytecode.instructions import Routine
-from magneto._bytecode.resume import rethrow
+from magneto._bytecode.resume import rethrow, span_of
 from magneto._bytecode.tables import relocate
 
 
@@ -24,6 +24,7 @@ class Place(NamedTuple):
     qualname: str
     line: int
     first_line: int = 0  # of the function
+    span: tuple[int, int, int] | None = None  # the part of the line that a traceback marks
 
 
 def _call_template(fn: Any, args: Any, kwargs: Any) -> Any:
@@ -50,6 +51,11 @@ def place_of(routine: Routine, pc: int) -> Place | None:
         return None
     line = routine.instructions[pc].line
     return Place(code.co_filename, code.co_name, code.co_qualname, line, code.co_firstlineno)
+
+
+def exact_place_of(routine: Routine, pc: int) -> Place | None:
+    place = place_of(routine, pc)
+    return place and place._replace(span=span_of(routine, pc))
 
 
 @lru_cache(maxsize=4096)

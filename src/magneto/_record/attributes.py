@@ -104,7 +104,7 @@ def _resolve(r: Recorder, found: Any) -> Result:
 
 def _find_natively(r: Recorder, method: Any, obj: Value, cls: type, name: str) -> Any:
     owner = method.__objclass__
-    if owner is type:
+    if owner is type or owner is type(ambient.InferenceGuard):  # pybind11's metaclass
         return _find_on_class(r, obj, cls, name)
     if owner is super:
         return _find_by_super(r, obj, name)
@@ -185,8 +185,8 @@ def _describe(r: Recorder, attribute: Value, obj: Value | None, cls: type) -> An
     if kind is types.FunctionType or kind in C_METHOD_TYPES or kind is CachedFunction:
         return attribute if obj is None else bound(attribute, obj)
     if kind is InstanceMethod:  # pybind11's methods
-        function = Constant(r.pin(attribute).__func__)
-        return function if obj is None else bound(function, obj)
+        inner = Constant(r.pin(attribute).__func__)
+        return inner if obj is None else bound(inner, obj)
     if kind is staticmethod:
         return fields.read(r, attribute, kind, "__func__")
     if kind is classmethod:

@@ -58,6 +58,7 @@ class OverSequence(Cursor):
         self._index = len(items) - 1 if backward else 0
         self._taken = 0
         self._ended = False
+        self._witness = iter(items)  # a deque's notices any change
 
     def next(self, r: Recorder) -> Value | None:
         self._taken += not self._ended
@@ -74,6 +75,11 @@ class OverSequence(Cursor):
     def recipe(self) -> tuple[Any, ...]:
         if self._ended:
             return effects.exhausted, self._start
+        if type(self._items) is deque:
+            try:
+                next(self._witness, None)
+            except RuntimeError:
+                raise Unbuildable from None
         if type(self._items) in (deque, range):
             return effects.skip, self._start, Constant(self._taken)
         if self._index > len(self._items) - self._backward:  # the list has shrunk

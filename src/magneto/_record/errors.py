@@ -76,7 +76,7 @@ def set_context(r: Recorder, exception: Value, context: Value) -> None:
 
 
 def add_traceback(r: Recorder, exception: Value, frame: Frame[Value]) -> None:
-    if place := standins.place_of(frame.routine, frame.pc):
+    if place := standins.exact_place_of(frame.routine, frame.pc):
         inner = fields.read(r, exception, BaseException, "__traceback__") or NONE
         namespace = fields.read(r, frame.function, FunctionType, "__globals__") or NONE
         real = standins.add_frame(inner.real, place, namespace.real)

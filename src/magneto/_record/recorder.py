@@ -95,7 +95,7 @@ class Recorder(Facts):
         self, error: Exception, callee: Value, args: list[Value], kwargs: dict[str, Value]
     ) -> Result:
         if isinstance(error, tables.CustomKey):
-            return tables.call_with_custom_key(self, error, callee, args, kwargs)
+            return tables.call_with_custom_key(self, error, callee, args, kwargs)  # type: ignore[no-any-return]
         if error.__traceback__ and error.__traceback__.tb_next is None:
             raise Stop(stops.UNSUPPORTED, f"this form of {name_of(callee.real)}")
         raise error

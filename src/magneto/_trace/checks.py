@@ -9,7 +9,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
 from types import MemberDescriptorType
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from magneto._bytecode.instructions import Marker
 
@@ -72,13 +72,9 @@ def weak_target(ref: Any) -> Any:
     return target
 
 
-SIMPLE_ITERATORS = frozenset(
-    type(iterator)
-    for container in ([], (), range(0), range(1 << 64), "", "\xe9", b"", {}, set(), OrderedDict())
-    for view in ([container.values(), container.items()] if isinstance(container, dict) else [])
-    + [container]
-    for iterator in (iter(view), reversed([]))
-)
+_SAMPLES: list[Any] = [[], (), range(0), range(1 << 64), "", "\xe9", b"", set(), OrderedDict()]
+_SAMPLES += {}, {}.values(), {}.items(), reversed([])
+SIMPLE_ITERATORS = frozenset(type(iter(sample)) for sample in _SAMPLES)
 
 
 def copy_iterator(iterator: Iterator[Any]) -> Iterator[Any]:
@@ -87,7 +83,7 @@ def copy_iterator(iterator: Iterator[Any]) -> Iterator[Any]:
     if kind not in SIMPLE_ITERATORS and kind not in (enumerate, zip, reversed):
         raise LookupError("advancing it may run user code")
     try:
-        make, args, *state = iterator.__reduce__()
+        make, args, *state = cast(Any, iterator.__reduce__())
     except RuntimeError as changed_size:
         raise LookupError from changed_size
     if kind is enumerate:
@@ -193,7 +189,8 @@ def slot_names(cls: type) -> tuple[str, ...] | None:
                 for name, member in namespace.items()
                 if type(member) is MemberDescriptorType and member.__objclass__ is base
             ]
-    return tuple(names)
+    declared = namespace_of(cls).get("__slotnames__")  # usually the cache of `copyreg`
+    return tuple(declared if type(declared) is list else names)
 
 
 def dispatched(dispatch: Any, cls: type) -> Any:

@@ -9,7 +9,7 @@ _FAMILIES = [
     "handlers.primitives",
     "handlers.objects",
     "handlers.classes",
-    "handlers.annotations",
+    "handlers.type_expressions",
     "handlers.callables",
     "handlers.library",
     "handlers.operators",

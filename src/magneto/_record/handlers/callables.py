@@ -12,7 +12,7 @@ from typing import Any
 
 from magneto._record import attributes, fields, pure, sequences, stops
 from magneto._record.facts import C_METHOD_TYPES, is_immutable_class, unbound_method
-from magneto._record.handlers import annotations, classes, exceptions, objects
+from magneto._record.handlers import classes, exceptions, objects, type_expressions
 from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import calls_instances_of, handles, methods
@@ -59,7 +59,7 @@ def _c_method(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> 
     if owner is tensors.TensorBase:
         return operations.call_method(r, method, name, args, kwargs)
     if name == "__class_getitem__" and len(args) == 2:
-        return annotations.subscript_natively(r, method, *args)
+        return type_expressions.subscript_natively(r, method, *args)
     if name == "__init__" and issubclass(owner, BaseException):
         return exceptions.initialise(r, method, args, kwargs)
     if owner in LITERAL_TYPES or owner in SINGLETON_TYPES or owner is slice:

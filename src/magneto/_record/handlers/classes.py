@@ -104,7 +104,7 @@ def _traced_test(r: Recorder, builtin: Any, subject: Value, classes: Value) -> R
 @handles(abc.ABCMeta.__instancecheck__)
 def _abstract_instance_check(r: Recorder, cls: Value, obj: Value, /) -> Result:
     if _checker(r, cls, "__subclasscheck__") is not abc.ABCMeta.__subclasscheck__:
-        return r.run(protocols.is_abstract_instance, obj, cls)
+        raise Stop(stops.UNKNOWN_CALL, "the test for an instance of this abstract class")
     return _instance_check(r, cls, obj, by_mro=False)
 
 

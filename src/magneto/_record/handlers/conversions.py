@@ -65,8 +65,8 @@ def _converter(function: Any, result: type | None, *names: str) -> Any:
 handles(int)(_converter(int, int, "__int__", "__index__"))
 handles(float)(_converter(float, float, "__float__"))
 handles(operator.index)(_converter(operator.index, int, "__index__"))
-for _function in (round, math.floor, math.ceil, math.trunc):
-    handles(_function)(_converter(_function, None, f"__{_function.__name__}__"))
+for _rounding in (round, math.floor, math.ceil, math.trunc):
+    handles(_rounding)(_converter(_rounding, None, f"__{_rounding.__name__}__"))
 
 
 @handles(len)
@@ -139,7 +139,7 @@ def printable(r: Recorder, values: Any) -> list[Value]:
     return [_with_tensors_as_they_are(r, value) for value in values]
 
 
-def _format(r: Recorder, function: Any, *args: Value, **kwargs: Value) -> Value:
+def _format(r: Recorder, function: Any, *args: Value, **kwargs: Value) -> Result:
     operands = [*args, *kwargs.values()]
     if not kwargs and all(pure.is_plain(value.real) for value in operands):
         return r.compute(function, *args)

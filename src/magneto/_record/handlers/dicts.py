@@ -19,7 +19,9 @@ from magneto._trace import checks, steps
 _DICTS = (dict, OrderedDict)
 
 
-def _missing(r: Recorder, key: Value) -> Any:
+def _missing(r: Recorder, key: Value, table: tables.Table | None = None) -> Any:
+    if table and table.base is OrderedDict and issubclass(type(key.real), tuple):
+        raise Stop(stops.RAISES, "a missing key")  # it spreads a tuple over the error's arguments
     return r.raises(KeyError(key.real), key)
 
 
@@ -76,7 +78,7 @@ def _delitem(method: Any) -> Any:
     def handler(r: Recorder, mapping: Value, key: Value, /) -> Value:
         table = _writable(r, mapping, method)
         if tables.find(r, table, key) is None:
-            raise _missing(r, key)
+            raise _missing(r, key, table)
         tables.remove(r, table, key)
         return NONE
 
@@ -105,7 +107,7 @@ def _pop(r: Recorder, mapping: Value, key: Value, default: Value | None = None, 
     if found := tables.find(r, table, key):
         tables.remove(r, table, key)
     elif default is None:
-        raise _missing(r, key)
+        raise _missing(r, key, table)
     return found or default  # type: ignore[return-value]
 
 
@@ -127,7 +129,7 @@ def _clear(r: Recorder, container: Value, /) -> Value:
 def _move_to_end(r: Recorder, mapping: Value, key: Value, /, last: Value = TRUE) -> Value:
     table = tables.model(r, mapping)
     if tables.find(r, table, key) is None:
-        raise _missing(r, key)
+        raise _missing(r, key, table)
     tables.change(r, table, key.real, OrderedDict.move_to_end, key, Constant(pure.literal(r, last)))
     table.version += 1
     return NONE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import sys
 import types
 from typing import Any
 
@@ -81,13 +82,10 @@ for _method in methods(
 ):
     handles(_method)(_over_container(_method))
 
-_SELF_ITERATING = (*checks.SIMPLE_ITERATORS, types.GeneratorType, zip, map, filter)
-_SELF_ITERATING += (enumerate, reversed)
-_SELF_ITERATING += tuple(
-    type(make(container))
-    for container in (collections.deque(), {}, {}.values(), {}.items())
-    for make in (iter, reversed)
-)
+_REVERSIBLE: list[Any] = [collections.deque(), {}, {}.values(), {}.items()]
+_SELF_ITERATING: set[type] = {types.GeneratorType, zip, map, filter, enumerate, reversed}
+_SELF_ITERATING |= {*checks.SIMPLE_ITERATORS, type(iter(collections.deque()))}
+_SELF_ITERATING |= {type(reversed(container)) for container in _REVERSIBLE}
 
 
 @handles(*methods("__iter__", *_SELF_ITERATING))
@@ -161,7 +159,11 @@ def _next_method(r: Recorder, iterator: Value, /) -> Result:
 
 
 # These keep no state of their own, so the real object stays right while its parts are traced.
-_LAZY = {zip: polyfills.next_of_zip, map: polyfills.next_of_map, filter: polyfills.next_of_filter}
+_LAZY: dict[type, Any] = {
+    zip: polyfills.next_of_zip,
+    map: polyfills.next_of_map,
+    filter: polyfills.next_of_filter,
+}
 
 
 @handles(polyfills.is_c_iterator)
@@ -199,6 +201,8 @@ def _send(r: Recorder, generator: Value, value: Value, /) -> Result:
 @handles(types.GeneratorType.throw)
 def _throw(r: Recorder, generator: Value, /, *exception: Value) -> Result:
     generators.activity(r, generator)
+    if len(exception) > 1 and sys.version_info >= (3, 12):
+        raise Stop(stops.UNSUPPORTED, "the deprecated form of throw()")
     if len(exception) == 1 and issubclass(r.type_of(exception[0]), BaseException):
         return generators.resume(r, generator, thrown=exception[0])
     return r.run(protocols.throw_normalised, generator, *exception)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import operator
+import sys
 import types
 from typing import Any
 
 import torch
 
 from magneto._record import attributes, pure, sequences, stops, tables
-from magneto._record.handlers import annotations
+from magneto._record.handlers import type_expressions
 from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
@@ -33,6 +34,7 @@ _SYMBOLS |= {"pow": "** or pow()", "lshift": "<<", "rshift": ">>", "matmul": "@"
 _SYMBOLS |= {"and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": ("==", "eq"), "ne": ("!=", "ne"), "lt": ("<", "gt"), "le": ("<=", "ge")}
 _COMPARISONS |= {"gt": (">", "lt"), "ge": (">=", "le")}
+_WARNS_OF_INVERTED_BOOL = sys.version_info >= (3, 12)
 _SEQUENCES = (list, tuple, str, bytes, collections.deque)
 
 
@@ -93,8 +95,8 @@ def _binary(function: Any, name: str, symbol: str, in_place: bool) -> Any:
             if len(attempts) == 1 and _is_sequence_method(only := attempts[0][0]):
                 if only.real.__objclass__ is not torch.Size:  # which may give NotImplemented
                     return r.call(only, attempts[0][1:], {})
-        elif name == "or" and annotations.is_union(r, left, right):
-            return annotations.fold(r, function, left, right)
+        elif name == "or" and type_expressions.is_union(r, left, right):
+            return type_expressions.fold(r, function, left, right)
         return _try_in_turn(r, attempts, protocols.unsupported, Constant(symbol), left, right)
 
     return handler
@@ -116,6 +118,8 @@ def _comparison(function: Any, name: str, symbol: str, mirror: str) -> Any:
 
 def _unary(function: Any, name: str) -> Any:
     def handler(r: Recorder, operand: Value, /) -> Result:
+        if function is operator.invert and type(operand.real) is bool and _WARNS_OF_INVERTED_BOOL:
+            raise Stop(stops.UNSUPPORTED, "the deprecated ~ of a bool")
         if pure.is_scalar(operand.real):
             return r.compute(function, operand)
         return (
@@ -154,6 +158,8 @@ def truth(r: Recorder, value: Value, /) -> Result:
     real = value.real
     if value.fixed and (type(real) is bool or real is None):
         return TRUE if real else FALSE
+    if real is NotImplemented:
+        raise Stop(stops.RAISES, "the truth of NotImplemented")
     if pure.is_scalar(real):
         if type(real) is not bool and type(value) is Input and r.is_varying(value):
             value = r.compute(bool, value)
@@ -180,15 +186,15 @@ def _bool(r: Recorder, value: Value = FALSE, /) -> Result:
 
 @handles(operator.not_)
 def _not(r: Recorder, value: Value, /) -> Result:
-    if pure.is_scalar(value.real):
+    if pure.is_scalar(value.real) and value.real is not NotImplemented:
         return r.compute(operator.not_, value)
     return r.run(protocols.negate, value)
 
 
 @handles(operator.getitem)
 def _getitem(r: Recorder, container: Value, key: Value, /) -> Result:
-    if annotations.is_generic(r, container):
-        return annotations.fold(r, operator.getitem, container, key)
+    if type_expressions.is_generic(r, container):
+        return type_expressions.fold(r, operator.getitem, container, key)
     if result := attributes.call_special(r, container, "__getitem__", [key]):
         return result
     if issubclass(type(container.real), type) and r.lookup(container.real, "__class_getitem__"):
@@ -218,6 +224,9 @@ handles(operator.delitem)(_statement(operator.delitem, "__delitem__"))
 def _contains(r: Recorder, container: Value, item: Value, /) -> Result:
     method = r.lookup(r.type_of(container), "__contains__")
     if method is None:
+        cls = type(container.real)
+        if not r.lookup(cls, "__iter__") and not r.lookup(cls, "__getitem__"):
+            r.fail(operator.contains, container, item)
         return r.run(protocols.contains_by_iterating, container, item)
     if type(method.real) in (types.WrapperDescriptorType, types.MethodDescriptorType):
         return r.call(method, [container, item], {})

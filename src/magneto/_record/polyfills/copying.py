@@ -18,7 +18,7 @@ _NEW = vars(copyreg)["__newobj__"]
 
 @replaces(object.__reduce_ex__)
 def _reduce(obj: Any, protocol: int, /) -> Any:
-    cls = type(obj)
+    cls: Any = type(obj)
     if type(protocol) is int and cls.__reduce__ is not object.__reduce__:
         return obj.__reduce__()
     if (
@@ -53,7 +53,7 @@ def _state(obj: Any, /) -> Any:
     return (attributes or None, slots) if slots else attributes or None
 
 
-@replaces(tuple.__getnewargs__)
+@replaces(*methods("__getnewargs__", tuple))
 def _tuple_arguments(items: tuple[Any, ...], /) -> tuple[Any, ...]:
     return (tuple.__getitem__(items, slice(None)),)
 

@@ -64,7 +64,7 @@ def _by_keys(source: Any) -> list[Any]:
 def _init_default(mapping: Any, factory: Any = None, /, *args: Any, **keywords: Any) -> None:
     if factory is not None and not callable(factory):
         raise TypeError("first argument must be callable or None")
-    defaultdict.default_factory.__set__(mapping, factory)  # type: ignore[union-attr]
+    defaultdict.default_factory.__set__(mapping, factory)  # type: ignore[misc,union-attr]
     dict.update(mapping, *args, **keywords)
 
 

@@ -300,7 +300,7 @@ def _grouping(iterator: Items, key: Any) -> Items:
         yield wanted, group(wanted, token)
 
 
-if hasattr(itertools, "batched"):
+if sys.version_info >= (3, 12):
 
     @replaces(itertools.batched)
     def _batched(iterable: Any, n: int) -> Items:

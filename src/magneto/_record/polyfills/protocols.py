@@ -145,13 +145,6 @@ def is_disguised_instance(obj: Any, cls: type) -> bool:
     return claimed is not type(obj) and isinstance(claimed, type) and issubclass(claimed, cls)
 
 
-def is_abstract_instance(obj: Any, cls: Any) -> Any:
-    """For an ABC whose metaclass has its own `__subclasscheck__`."""
-    claimed = obj.__class__
-    found = cls.__subclasscheck__(claimed)
-    return found if found or claimed is type(obj) else cls.__subclasscheck__(type(obj))
-
-
 # Operators
 
 

@@ -45,6 +45,8 @@ def _remove_member(members: set[Any], item: Any, /) -> None:
 
 @replaces(*methods("union copy", *_SETS))
 def _union(members: Any, /, *others: Any) -> Any:
+    if not others and type(members) is frozenset:
+        return members
     made = set(members)
     made.update(*others)
     return _like(members, made)
