@@ -170,3 +170,28 @@ def test_some_of_itertools_cannot_be_pickled():
     cycle = magneto.compile(lambda: itertools.cycle("a"), backend="eager")()
     with pytest.raises(TypeError, match="generator"):
         cycle.__reduce_ex__(2)
+
+
+def test_native_code_sees_an_extra_frame_under_a_generator():
+    def callers():
+        yield sys._getframe(1).f_code.co_name
+
+    eager, replay = map(next, eager_and_replay(callers))
+    assert eager == sys._getframe().f_code.co_name != replay
+
+
+def test_a_frame_in_a_traceback_stays_on_the_line_that_raised():
+    def failing():
+        try:
+            raise KeyError
+        except ValueError:
+            pass
+
+    def function():
+        try:
+            failing()
+        except KeyError as error:
+            entry = error.__traceback__.tb_next
+            return entry.tb_frame.f_lineno - entry.tb_lineno
+
+    assert eager_and_replay(function) == (1, 0)

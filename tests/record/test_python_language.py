@@ -83,6 +83,7 @@ class Borrowing:
     start = slice.start
     constant = classmethod(5)
     __getattr__ = staticmethod(lambda name: name)
+    __eq__ = property(lambda self: [].gone)
 
 
 @program
@@ -91,6 +92,7 @@ def special_methods_bind_as_descriptors():
     items.a = 1
     borrowed = [outcome(getattr, Borrowing(), name) for name in ("append", "start", "other")]
     wrong_class = outcome(vars(dict)["fromkeys"].__get__, None, int)
+    borrowed.append(Borrowing() == Borrowing())
     return dict(items), items["b"], borrowed, wrong_class, type(Borrowing.constant).__name__
 
 

@@ -154,7 +154,13 @@ def try_methods(attempts: Any, fallback: Any, symbol: str, left: Any, right: Any
         if kind is types.FunctionType or kind is types.WrapperDescriptorType:
             result = method(receiver, other)  # `__get__` would not bind it to None
         elif hasattr(kind, "__get__"):
-            result = kind.__get__(method, receiver, type(receiver))(other)
+            try:
+                bound = kind.__get__(method, receiver, type(receiver))
+            except AttributeError:
+                if fallback is not compare_by_default:
+                    raise
+                continue  # a comparison that cannot be looked up counts as missing
+            result = bound(other)
         else:
             result = method(other)
         if result is not NotImplemented:
