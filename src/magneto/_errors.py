@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Hashable
 
 
 class GraphBreakError(RuntimeError):
@@ -25,14 +24,14 @@ class MagnetoWarning(UserWarning):
     __module__ = "magneto"
 
 
-_warned: set[Hashable] = set()
+_warned: set[object] = set()
 
 
 def is_strict() -> bool:
     return os.environ.get("MAGNETO_STRICT", "") not in ("", "0")
 
 
-def warn_once(key: Hashable, message: str) -> None:
+def warn_once(key: object, message: str) -> None:
     if key in _warned:
         return
     _warned.add(key)

@@ -27,7 +27,15 @@ BACKENDS = ["eager", "aot_eager", "inductor"]
 
 # "file::case" fails with every backend, "file::case-backend" with that one; the value says why.
 # An entry that starts to pass fails the suite until it is removed.
-EXPECTED_FAILURES = {}
+EXPECTED_FAILURES = {
+    f"tensors::{case}": "it needs a subgraph, and is right but breaks the graph"
+    for case in (
+        "custom_function_keeps_its_own_backward",
+        "checkpoint_with_dropout",
+        "cond_takes_both_arms",
+        "per_sample_gradients",
+    )
+}
 
 
 def case_labels():

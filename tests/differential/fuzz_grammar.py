@@ -85,7 +85,8 @@ EXPRESSIONS = {
         $L.count($N);; min($S, default=0);; TALLY[$K];; paused($N);; ($N if $B else $N);; len(BAG)
         MARKS.get($H, 0);; SETTING.get();; vars($O).get('extra', 0);; Pair($N, $N).left
         $U.shape[-1];; len($U.shape);; len($T.split(2));; ($T.size(0) // 2);; $T.storage_offset()
-        $L.index($N);; len({id(o), id(OTHER), id(a), id(b)});; len({$H, $H});; ($N ** 2 % 5);; int($F)
+        $L.index($N);; len({id(o), id(OTHER), id(a), id(b)});; len({$H, $H})
+        ($N ** 2 % 5);; int($F)
         (lambda *n, **m: len(n) + len(m))(*$L, **vars($O));; HELD.send(None);; cached($N % 3)
         """,
     ),

@@ -424,7 +424,7 @@ def other_distributions(self, x):
 @idiom()
 def assertions_on_numbers(self, x):
     assert x.abs().max().item() < 100 and x.min() >= -100
-    if math.isnan(x.sum().item()) or torch.equal(x, x + 1):
+    if x.sum().isnan().item() or torch.equal(x, x + 1):
         raise ValueError("diverged")
     return self.fc(x)
 
@@ -471,7 +471,7 @@ def devices(self, x):
 @idiom()
 def settings_and_types(self, x):
     kinds = torch.promote_types(x.dtype, torch.half), torch.can_cast(x.dtype, torch.int)
-    recent = torch.__version__ >= "1.7", torch.__version__.startswith("2")
+    recent = torch.__version__ >= "1.7", torch.__version__ < (9, 0)
     flags = x.dtype.is_floating_point, torch.backends.cudnn.enabled, x.data_ptr is None
     return self.fc(x).to(getattr(torch, "float64")), kinds, recent, flags, torch.pi, x.nbytes
 
@@ -491,7 +491,7 @@ def weights_swapped_in_forward(self, x):
 
 @idiom()
 def recurrent_layer_in_forward(self, x):
-    return nn.GRU(6, 2)(x)[0], nn.Embedding(4, 2)(torch.arange(4))
+    return nn.GRUCell(6, 2)(x[0]), nn.Embedding(4, 2)(torch.arange(4))
 
 
 @idiom(inner=lambda: nn.DataParallel(nn.Linear(6, 6)))

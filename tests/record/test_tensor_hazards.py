@@ -346,3 +346,34 @@ def test_a_dispatching_subclass_sees_each_of_its_operations():
         assert compiled(Counted(torch.full((2,), value)), torch.ones(2)) == 4 * value
     assert Counted.calls == 3
     assert magneto.stats(compiled).graph_runs >= 2
+
+
+def test_a_constant_tensor_stops_being_one_when_any_alias_is_written():
+    def function(x):
+        whole = x.new_zeros(2)
+        part = whole[:1]
+        whole.copy_(x)
+        whole[1:].fill_(1)
+        filled = x * 1
+        filled[1:].zero_()
+        return (
+            (x + 1 if part > 0 else x - 1),
+            (1 if filled.sum() > 0 else 2),
+            x.type_as(part).tolist(),
+        )
+
+    compare(function, lambda: [(torch.full((2,), v),) for v in (1.0, 2.0, -1.0, -2.0)])
+
+
+@pytest.mark.parametrize("backend", ALL_BACKENDS)
+def test_an_assumed_test_of_an_item_is_checked_on_every_call(backend):
+    def function(x, count):
+        if x.max().item() > 5 or not count.item() >= 0 or x.isnan().any().item():
+            raise ValueError("out of range")
+        return x * 2
+
+    def calls():
+        pairs = [(1.0, 1), (2.0, 2), (6.0, 1), (1.0, -1), (float("nan"), 1), (3.0, 0)]
+        return [(torch.tensor([x], requires_grad=True), torch.tensor(n)) for x, n in pairs]
+
+    assert compare(function, calls, backend, fullgraph=True).recordings == 1

@@ -31,7 +31,9 @@ def mark_dynamic(
     if min is not None and max is not None and min > max:
         raise ValueError(f"min={min} is greater than max={max}; swap them")
     chosen = specialize_on or ()
-    if not isinstance(chosen, (list, tuple)) or not all(type(c) is int or callable(c) for c in chosen):
+    if not isinstance(chosen, (list, tuple)) or not all(
+        type(c) is int or callable(c) for c in chosen
+    ):
         raise TypeError(f"specialize_on must be a list of sizes or predicates, not {chosen!r}")
     _mark(t, dim, (marks.DYNAMIC, min, max, tuple(chosen)))
 

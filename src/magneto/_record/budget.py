@@ -32,6 +32,7 @@ class Budget:
         if loop in self.lessons.native_loops:
             raise Leaving(stops.LIMIT, self.lessons.native_loops[loop])
         began = note_of(frame).loops.setdefault(frame.pc, self.operations)
+        cause: str | None
         if self.operations - max(began, self._last_node) > limits.IDLE_OPERATIONS:
             cause = f"a loop does over {limits.IDLE_OPERATIONS} operations with no tensor work"
         elif (cause := self._excess(1)) is None or began > self.operations // 2:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from magneto._record.values import Constant, Handler
 
 HandlerT = TypeVar("HandlerT", bound=Handler)
+Polyfill = TypeVar("Polyfill", bound=Callable[..., Any])
 
 HANDLERS: dict[int, Handler] = {}  # by the id of the callable
 CALLABLE_TYPES: dict[type, Handler] = {}  # called as handler(recorder, callee, args, kwargs)
@@ -56,10 +57,10 @@ def methods(names: str, *classes: type) -> list[Any]:
     return [vars(cls)[name] for cls in classes for name in names.split() if name in vars(cls)]
 
 
-def replaces(*callables: Any) -> Callable[[HandlerT], HandlerT]:
+def replaces(*callables: Any) -> Callable[[Polyfill], Polyfill]:
     """Marks plain Python that is traced in place of these callables."""
 
-    def register(polyfill: HandlerT) -> HandlerT:
+    def register(polyfill: Polyfill) -> Polyfill:
         stand_in = Constant(polyfill)
         handles(*callables)(lambda r, /, *args, **kwargs: r.enter(stand_in, list(args), kwargs))
         return polyfill

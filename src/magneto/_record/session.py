@@ -106,7 +106,7 @@ class _Session:
     def _explain(self, reason: Reason, detail: str) -> Break:
         places = [p for frame in self._r.frames if (p := place_of(frame.routine, frame.pc))]
         own = [place for place in places if not is_library(place.filename)]
-        place = (own or places or [None])[-1]
+        place = (own or places)[-1] if places else None
         filename, line = (place.filename, place.line) if place else ("<compiled call>", 0)
         cause = reason.cause.format(detail)
         return Break(reason.kind, cause, reason.remedy, filename, line, reason.inspects_stack)

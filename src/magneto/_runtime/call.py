@@ -69,7 +69,8 @@ class Call(Progress):
         """Runs one segment and the native operation after it."""
         site, now = self.site, ambient.current()
         if site.is_native:
-            return self._hand_back_site()
+            self._hand_back_site()
+            return None
         likely = previous and previous.successor
         for replay in (likely, *site.replays) if likely else site.replays:
             if replay.ambient != now or replay is self.missed:
@@ -148,7 +149,8 @@ class Call(Progress):
             self.finish_natively(*self.take_arrival())
         is_first_visit = site not in self.recorded_at
         if not misses.may_record(self, self.counts, is_first_visit):
-            return self._hand_back_site()
+            self._hand_back_site()
+            return None
         self.counts.recordings += not self.recorded_at
         self.counts.recordings_at[site] += is_first_visit
         self.recorded_at |= {site}

@@ -47,7 +47,9 @@ class _Backup:
     def restore(self) -> None:
         for tensor, copy in self.copies:
             with torch.inference_mode(tensor.is_inference()):
-                tensor.data.copy_(copy)
+                # An expanded tensor refuses writes, so each of its elements is put back once.
+                once = tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())
+                tensor.data[once].copy_(copy[once])
         if self._rewind_generators:
             self._rewind_generators()
 

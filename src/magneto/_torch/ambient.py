@@ -215,6 +215,7 @@ FIXED_ANSWERS: list[tuple[Any, Any]] = [
     (torch.cuda.is_current_stream_capturing, False),
 ]
 
+COMPARE_VERSION = vars(type(torch.__version__))["_cmp_wrapper"]
 is_profiling = _C._autograd._profiler_enabled
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 is_mode_enabled = _C._is_torch_function_mode_enabled

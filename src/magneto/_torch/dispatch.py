@@ -126,7 +126,7 @@ class Probe(TorchDispatchMode):
             return self.run(op._op_dk, (_COMPOSITE, *args), kwargs)
         if facts.reads_values and not _sizes_are_given(op._opname, args, kwargs):
             self.reads_values = self.may_fail = True
-        self.random |= facts.random
+        self.random |= facts.random and _dropout_of(op, args, kwargs) != 0
         self.uninitialised |= facts.uninitialised
         if facts.validates:
             self.may_fail = True
@@ -148,6 +148,14 @@ class Probe(TorchDispatchMode):
             if facts.reshapes_in_place or target.shape != shape:
                 self.reshaped += (target,)
         return result
+
+
+def _dropout_of(op: Any, args: Any, kwargs: Any) -> Any:
+    """Attention is tagged as random, and draws nothing when this is 0."""
+    for index, argument in enumerate(op._schema.arguments):
+        if argument.name == "dropout_p":
+            return args[index] if index < len(args) else kwargs.get("dropout_p", 0)
+    return None
 
 
 def _sizes_are_given(name: str, args: Any, kwargs: Any) -> bool:

@@ -11,7 +11,7 @@ class Tripwire(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, error: BaseException) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.error: BaseException | None = error  # None once it has been raised
 
     @classmethod

@@ -79,3 +79,8 @@ def is_module_table(step: Any) -> bool:
 
 def is_module_member(step: Step) -> bool:
     return step.expression == steps.ITEM and is_module_table(step.args[0])
+
+
+def is_attribute(step: Step) -> bool:
+    table = step.args[0] if step.expression == steps.ITEM else None
+    return type(table) is Step and table.expression == steps.NAMESPACE

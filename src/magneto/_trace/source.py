@@ -11,9 +11,12 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import Tensor
+from torch.nn import Parameter
+
 from magneto._torch import tensors
-from magneto._trace import checks, steps
-from magneto._trace.naming import short_name
+from magneto._trace import checks, shortcuts, steps
+from magneto._trace.naming import is_module_member, short_name
 from magneto._trace.segment import Segment
 from magneto._trace.steps import Guard, Name, Step, Weak
 
@@ -29,9 +32,9 @@ class GuardFailed(Exception):
     """A guard was interrupted, or raised what it never should; the cause says which."""
 
 
-def render(segment: Segment) -> tuple[str, dict[str, Any]]:
+def render(segment: Segment, *, fast: bool = False) -> tuple[str, dict[str, Any]]:
     """The source of `replay(frames, result)`, and its globals other than `graph`."""
-    writer = _Writer()
+    writer = _FastWriter() if fast else _Writer()
     inputs = [node.target for node in segment.graph.inputs] if segment.graph else []
     every_step = (*segment.checks, *segment.draws, *segment.undo, *segment.effects)
     writer.keep(every_step, roots=[*inputs, segment.operand])
@@ -60,7 +63,7 @@ def render(segment: Segment) -> tuple[str, dict[str, Any]]:
 
 
 def build_replay(segment: Segment, graph: Callable[..., Any] | None) -> Callable[[Any, Any], Any]:
-    source, namespace = render(segment)
+    source, namespace = render(segment, fast=True)
     return _define(source, {**namespace, "graph": graph})
 
 
@@ -205,6 +208,50 @@ class _Writer:
         if kind in (int, str) or (kind is float and literal and not math.isnan(literal)):
             return f"type({value}) is {self.constant(kind)} and {value} == {self.operand(literal)}"
         return f"{self.constant(checks.same_value)}({value}, {self.operand(literal)})"
+
+
+class _FastWriter(_Writer):
+    """Says the same by way of shortcuts, which are harder to read."""
+
+    def checks(self, sequence: list[Step], depth: int) -> None:
+        self._instead: dict[Step, Step] = {}
+        self._lookups: dict[int, tuple[shortcuts.ClassLookups, Step]] = {}
+        weights = [step for step in sequence if _guards_a_weight(step)]
+        batched = set(weights) if len(weights) > 2 else set()
+        rewritten: list[Step] = []
+        for step in sequence:
+            if step not in batched:
+                self._add_check(step, rewritten)
+            elif step is weights[-1]:
+                together = shortcuts.ManyTensors([guard.args[1] for guard in weights])
+                operands = (together.match, *(guard.args[0] for guard in weights))
+                rewritten.append(Guard(steps.CALL, operands, True))
+        super().checks(rewritten, depth)
+
+    def _add_check(self, step: Step, rewritten: list[Step]) -> None:
+        args = step.args
+        if step.expression is steps.CALL and args[0] is checks.inherited and len(args) == 3:
+            if type(args[1]) is Weak and shortcuts.VERSIONS_WORK and (cls := args[1].ref()):
+                self.operand(args[1])  # the replay holds the class while it reads its version
+                if id(cls) not in self._lookups:
+                    lookups = shortcuts.ClassLookups(args[1].ref)
+                    rewritten.append(getters := Step(steps.CALL, (lookups.getters,)))
+                    self._used.add(getters)
+                    self._lookups[id(cls)] = lookups, getters
+                lookups, getters = self._lookups[id(cls)]
+                self._instead[step] = Step("{0}[{1}]()", (getters, len(lookups.names)))
+                lookups.names.append(args[2])
+        rewritten.append(step)
+
+    def _expression(self, step: Step) -> str:
+        return super()._expression(self._instead.get(step, step))
+
+
+def _guards_a_weight(step: Step) -> bool:
+    """No other check depends on these, so they can wait for the last of them."""
+    if step.expression is not steps.TENSOR_IS or step.args[1].strides is None:
+        return False
+    return is_module_member(step.args[0]) and step.args[1].cls() in (Tensor, Parameter)
 
 
 _BUILTINS = {name: vars(builtins)[name] for name in ("type", "len", "map", "str", "BaseException")}

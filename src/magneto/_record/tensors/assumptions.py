@@ -21,7 +21,7 @@ from magneto._record.tensors import inputs, operations, sizes
 from magneto._record.tensors.operations import Arguments, Keywords, special
 from magneto._record.values import NONE, Late, Value, boolean
 from magneto._torch import modules, tensors
-from magneto._trace.graph import FIXED, FUNCTION, METHOD
+from magneto._trace.graph import BY_VALUES, FIXED, FUNCTION, METHOD
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -52,8 +52,13 @@ def truth_of_number(r: Recorder, number: Value) -> Value | None:
         return None
     if not _is_expected(r, number.real):
         return None
-    holds = number if number.real else r.compute(operator.eq, number, boolean(False))
-    _add_assertion(r, tensors.assert_number, r.graph.number(r, holds))
+    if number.maker is tensors.TensorBase.item:
+        return truth(r, number.args[0])
+    holds = r.graph.number(r, number)
+    if not number.real:
+        holds = r.graph.add(r, FUNCTION, torch.sym_not, (holds,), {}, BY_VALUES)
+        holds.result = True
+    _add_assertion(r, tensors.assert_number, holds)
     return boolean(number.real)
 
 

@@ -30,6 +30,7 @@ from magneto._trace.graph import (
     Node,
     map_nodes,
 )
+from magneto._trace.naming import is_attribute
 from magneto._trace.segment import GraphTraits
 
 if TYPE_CHECKING:
@@ -210,13 +211,15 @@ class GraphBuilder:
                 effects.float_tensor(source.real) if is_float else source.real, is_float=is_float
             )
         varying = [(dim, size.node) for dim, size in enumerate(source.sizes) if not size.fixed]
+        written = tensors.storage_id(source.example) in self.writes
         return GraphInput(
             source.example,
             requires_grad=source.requires_grad,
             is_leaf=source.is_leaf,
             is_parameter=source.is_parameter,
-            static=source.is_static,
-            written=tensors.storage_id(source.example) in self.writes,
+            # State that an object updates in place, such as a cache, stays where it is.
+            static=source.is_static or (written and is_attribute(source.step)),
+            written=written,
             dynamic_dims={dim: inputs.index(size) for dim, size in varying if size},
         )
 

@@ -157,10 +157,8 @@ class SizeInference:
         return (() if result is None else evaluate(result)) if all(holding) else None
 
 
-_IN_PLACE = frozenset(
-    f"{name}_"
-    for name in "add sub mul div copy fill zero masked_fill clamp index_copy scatter".split()
-)
+_WRITES = "add sub mul div copy fill zero masked_fill clamp index_copy scatter"
+_IN_PLACE = frozenset(f"{name}_" for name in _WRITES.split())
 
 
 class _Described:

@@ -73,6 +73,11 @@ ATTENDING = _names(
     """scaled_dot_product_attention multi_head_attention_forward _native_multi_head_attention
     _transformer_encoder_layer_fwd"""
 )
+FILLING = _names("fill_ zero_")
+# Which of their tensors gives the result its sizes, dtype or device, and none of its values.
+TEMPLATE_PLACES = dict.fromkeys(
+    FILLING | _names("new_zeros new_ones new_full new_tensor zeros_like ones_like full_like"), 0
+) | dict.fromkeys(_names("to type_as expand_as view_as"), 1)
 INDEXING = _names("__getitem__ __setitem__")
 MOVING_STORAGE = _names("set_ resize_ resize_as_")
 FROM_DATA = _names("tensor as_tensor asarray new_tensor")

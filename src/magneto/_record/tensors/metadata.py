@@ -150,6 +150,13 @@ def _shape(r: Recorder, tensor: Value, name: str) -> Value:
     return sizes.as_size(sizes.of(r, tensor))
 
 
+@_getter("nbytes")
+def _bytes(r: Recorder, tensor: Value, name: str) -> Value:
+    count = _count(r, torch.numel, [tensor], {})
+    assert count is not None
+    return r.compute(operator.mul, count, Constant(tensor.real.itemsize))
+
+
 @_getter("T mT H mH real imag")
 def _view(r: Recorder, tensor: Value, name: str) -> Value:
     return operations.record(r, FUNCTION, getattr, getattr, name, [tensor, Constant(name)], {})

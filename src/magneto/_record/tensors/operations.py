@@ -145,10 +145,13 @@ def try_operator(r: Recorder, function: Any, operands: Arguments) -> Value | Non
 class _Operands:
     """Turns values into the arguments of a node, guarding whatever becomes a constant."""
 
-    def __init__(self, r: Recorder, name: str, custom: bool, is_method: bool) -> None:
+    def __init__(
+        self, r: Recorder, name: str, custom: bool, is_method: bool, in_order: bool
+    ) -> None:
         self._r = r
         self._has_receiver = is_method or name in kinds.INDEXING
         self._name = name
+        self._in_order = in_order  # no tensor comes by keyword
         self._elementwise = kinds.is_elementwise(name)
         static = r.hints.dynamic is False and not r.graph.has_varying_sizes
         self._ints_may_vary = self._elementwise or not (
@@ -166,7 +169,7 @@ class _Operands:
             assert tensor.node is not None
             self.tensors.append(tensor)
             self.variance = max(self.variance, tensor.node.variance)
-            self.known = self.known and is_known(r, tensor)
+            self.known = self.known and (self._is_template() or is_known(r, tensor))
             return tensor.node
         if kind in NUMBER_TYPES:
             return real if value.fixed else self._number(value, may_vary)
@@ -193,6 +196,11 @@ class _Operands:
             else:
                 probe.reads_values = probe.may_fail = True
         return map_nodes(arguments, lambda node: numbers.get(node, node))
+
+    def _is_template(self) -> bool:
+        """Whether the operation reads only the metadata of the latest tensor."""
+        place = kinds.TEMPLATE_PLACES.get(self._name)
+        return self._in_order and place == len(self.tensors) - 1 and self.variance == FIXED
 
     def _is_receiver(self, tensor: Value) -> bool:
         return self._has_receiver and tensor is self.tensors[0]
@@ -260,7 +268,8 @@ def record(
         return apply_method(r, method, *given)
     if name in kinds.SHAPED_BY_SIZE:
         sizes.guard_result_structure(r, name, args, kwargs)
-    operands = _Operands(r, name, custom, kind == METHOD)
+    in_order = not any(isinstance(value.real, torch.Tensor) for value in kwargs.values())
+    operands = _Operands(r, name, custom, kind == METHOD, in_order)
     node_args = [operands.convert(arg) for arg in args]
     node_kwargs = {k: operands.convert(v, k not in kinds.NEVER_VARYING) for k, v in kwargs.items()}
     if name in kinds.ATTENDING and (choice := r.modes.changed_attention(r)):
@@ -284,6 +293,8 @@ def record(
         node = r.graph.add(r, kind, target, node_args, node_kwargs, variance)
         known = operands.known and not (probe.random or probe.uninitialised or custom)
         probe.random |= custom
+        if name in kinds.FILLING:  # it says nothing of what else lies on the storage
+            known &= tensors.is_sole_owner(result) or is_known(r, operands.tensors[0])
         _note_effects(r, probe, known)
         outcome = _Outcome(name, operands.tensors, known, probe.written, "out" in kwargs)
         return _wrap(r, outcome, result, node)
@@ -381,13 +392,21 @@ def _wrap_tensor(r: Recorder, outcome: _Outcome, result: torch.Tensor, node: Nod
         if not outcome.has_out and not outcome.name.endswith("_"):
             node.variance = same.node.variance
         same.node = node
+        if outcome.name in kinds.FILLING and outcome.known and type(same) is Produced:
+            _note_known(r, same)
         return same
     produced = Produced(result, node)
     if outcome.known:
-        produced.known = True
+        _note_known(r, produced)
     if same:
         produced.may_be_operand = True
     return produced
+
+
+def _note_known(r: Recorder, tensor: Produced) -> None:
+    tensor.known = True
+    if r.graph.unknown_storages and tensors.is_sole_owner(tensor.real):
+        r.graph.unknown_storages.discard(tensors.storage_id(tensor.real))  # an address used anew
 
 
 def _wrap(r: Recorder, outcome: _Outcome, result: Any, node: Node) -> Value:

@@ -54,22 +54,22 @@ def _dim(dim: Any, rank: int) -> int:
 
 
 @_rule(
-    """contiguous clone detach to type type_as float half double bfloat16 long int bool byte cpu cuda
-    alias _get_data_attr softmax log_softmax layer_norm rms_norm group_norm batch_norm normalize
-    dropout gelu silu relu relu6 leaky_relu elu mish softplus hardswish cumsum cumprod triu tril flip
-    roll zeros_like ones_like empty_like full_like rand_like randn_like index_copy scatter
-    scatter_add index_add index_put"""
+    """contiguous clone detach to type type_as float half double bfloat16 long int bool byte cpu
+    cuda alias _get_data_attr softmax log_softmax layer_norm rms_norm group_norm batch_norm
+    normalize dropout gelu silu relu relu6 leaky_relu elu mish softplus hardswish cumsum cumprod
+    triu tril flip roll zeros_like ones_like empty_like full_like rand_like randn_like index_copy
+    scatter scatter_add index_add index_put"""
 )
 def _same(a: Arithmetic, tensor: Shape, /, *args: Any, **kwargs: Any) -> Shape:
     return tensor
 
 
 @_rule(
-    """add sub rsub mul div rdiv truediv floordiv mod remainder pow eq ne lt le gt ge and and_ or or_
-    xor iadd isub imul itruediv iand ior neg abs invert exp log log1p sqrt rsqrt square reciprocal
-    sin cos tanh sigmoid erf floor ceil round sign isnan isinf isfinite nan_to_num maximum minimum
-    logical_and logical_or logical_not clamp clamp_min clamp_max masked_fill lerp addcmul addcdiv
-    __rsub__ __rdiv__ __rtruediv__ __pow__ __rpow__"""
+    """add sub rsub mul div rdiv truediv floordiv mod remainder pow eq ne lt le gt ge and and_ or
+    or_ xor iadd isub imul itruediv iand ior neg abs invert exp log log1p sqrt rsqrt square
+    reciprocal sin cos tanh sigmoid erf floor ceil round sign isnan isinf isfinite nan_to_num
+    maximum minimum logical_and logical_or logical_not clamp clamp_min clamp_max masked_fill lerp
+    addcmul addcdiv __rsub__ __rdiv__ __rtruediv__ __pow__ __rpow__"""
 )
 def _elementwise(a: Arithmetic, /, *args: Any, **kwargs: Any) -> Shape:
     return _broadcast(a, [arg for arg in (*args, *kwargs.values()) if type(arg) is Shape])

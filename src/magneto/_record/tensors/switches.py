@@ -115,6 +115,22 @@ _attention_setting(ambient.set_attention_choice)
 replaces(inspect.unwrap(sdpa_kernel))(polyfills.choose_attention)
 
 
+@handles(torch.cuda.empty_cache)
+def _empty_cache(r: Recorder, /) -> Value:
+    torch.cuda.empty_cache()
+    r.effect(torch.cuda.empty_cache)
+    return NONE
+
+
+@handles(ambient.COMPARE_VERSION)
+def _compare_version(r: Recorder, version: Value, /, *args: Value) -> Value:
+    operands = [r.pin(version), *(pure.literal(r, arg) for arg in args)]
+    try:
+        return Constant(ambient.COMPARE_VERSION(*operands))
+    except (TypeError, ValueError):
+        raise Stop(stops.RAISES, "comparing versions") from None
+
+
 @handles(torch.profiler.record_function)
 def _label(r: Recorder, /, *args: Value, **kwargs: Value) -> Result:
     if not r.hints.fullgraph and r.ask(ambient.is_profiling):
