@@ -61,7 +61,13 @@ class _Backup:
 _NO_BACKUP = _Backup([], False, False)
 
 
+class _FailedRun(BaseException):
+    """Carries an error, and the backup made before it, from `run` to `recover`."""
+
+
 class GraphRunner:
+    """Call `run`, and give whatever it raises to `recover`. Read `run` anew for each call."""
+
     def __init__(self, segment: Segment) -> None:
         assert segment.graph is not None
         self._graph = segment.graph
@@ -71,7 +77,7 @@ class GraphRunner:
         self._compiled: Callable[..., Any]
         self._backend_name: str | None = None  # None while the graph runs uncompiled
         self._has_run = False
-        self._needs_backup = True
+        self.run: Callable[..., Any] = self._run_with_backup
 
     def compile(self, backend: Backend, examples: Sequence[GraphInput], may_refuse: bool) -> None:
         """If `may_refuse`, NeedsConcreteValues gets out. Any other failure costs only speed."""
@@ -91,22 +97,35 @@ class GraphRunner:
             )
 
     def __call__(self, *inputs: Any) -> Any:
-        backup = self._back_up(inputs) if self._needs_backup else _NO_BACKUP
+        try:
+            return self.run(*inputs)
+        except BaseException as error:
+            return self.recover(error, inputs)
+
+    def recover(self, error: BaseException, inputs: Sequence[Any]) -> Any:
+        """The outputs after all, or GraphFailed."""
+        backup = _NO_BACKUP
+        if type(error) is _FailedRun:
+            error, backup = error.args
+        if not isinstance(error, Exception):
+            self._leave_modes(error, backup)
+            raise GraphFailed from error
+        return self._recover(error, inputs, backup)
+
+    def _run_with_backup(self, *inputs: Any) -> Any:
+        backup = self._back_up(inputs)
         try:
             return self._compiled(*inputs)
-        except Exception as raised:
-            error = raised
-        except BaseException as interrupt:
-            self._leave_modes(interrupt, backup)
-            raise GraphFailed from interrupt
-        return self._recover(error, inputs, backup)
+        except BaseException as error:
+            raise _FailedRun(error, backup) from None
 
     def _back_up(self, inputs: Sequence[Any]) -> _Backup:
         """The first run may show the backend to be broken, so before it everything is saved."""
         traits, first = self._traits, not self._has_run
         redraws = traits.may_fail and traits.is_random
         self._has_run = True
-        self._needs_backup = bool(traits.saved or redraws or self._opens_autocast)
+        if not (traits.saved or redraws or self._opens_autocast):
+            self.run = self._compiled
         written = [inputs[index] for index in (traits.written if first else traits.saved)]
         return _Backup(written, redraws or (first and traits.is_random), self._opens_autocast)
 
@@ -128,6 +147,7 @@ class GraphRunner:
             self._undo(again, backup)
             raise GraphFailed from None
         name, self._backend_name, self._compiled = self._backend_name, None, plain
+        self.run = self._run_with_backup
         report_fault(f"Code from the backend {name} failed", error, _UNCOMPILED)
         return outputs
 
