@@ -10,9 +10,9 @@ from magneto._runtime import limits
 from magneto._runtime.program import Site
 from magneto._torch import tensors
 from magneto._trace import steps
-from magneto._trace.checks import MISS
+from magneto._trace.evaluate import evaluate
 from magneto._trace.naming import describe, path_of
-from magneto._trace.source import build_comparison
+from magneto._trace.segment import Segment
 from magneto._trace.steps import Guard
 
 Changes = list[tuple[Guard, Any]]
@@ -22,9 +22,8 @@ def learn_from_miss(site: Site, frames: Any, result: Any) -> list[str]:
     """Gives the names of what changed since the closest trace that is otherwise the same."""
     closest: Changes | None = None
     for replay in site.replays[: limits.COMPARED_SEGMENTS]:
-        replay.compare = replay.compare or build_comparison(replay.segment)
-        changes = replay.compare(frames, result)
-        if changes is MISS or any(isinstance(found, torch.nn.Parameter) for _, found in changes):
+        changes = _changes(replay.segment, frames, result)
+        if changes is None or any(isinstance(found, torch.nn.Parameter) for _, found in changes):
             continue
         if closest is None or _distance(changes) < _distance(closest):
             closest = changes
@@ -41,6 +40,20 @@ def learn_from_miss(site: Site, frames: Any, result: Any) -> list[str]:
                 dims = {dim for dim, size in enumerate(expected.shape) if size != shape[dim]}
                 hints.varying_dims[path] = hints.varying_dims.get(path, frozenset()) | dims
     return [describe(guard.args[0]) for guard, _ in closest or ()]
+
+
+def _changes(segment: Segment, frames: Any, result: Any) -> Changes | None:
+    """The guards on numbers and tensors that fail; None if anything else differs too."""
+    changes: Changes = []
+
+    def note(guard: Guard, found: Any) -> bool:
+        changes.append((guard, found))
+        if guard.expression == steps.SAME_VALUE:
+            return type(found) is type(guard.args[1])
+        return guard.expression == steps.TENSOR_IS
+
+    with tensors.no_overrides():
+        return None if evaluate(segment, frames, result, note) is None else changes
 
 
 def _distance(changes: Changes) -> tuple[int, int]:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from magneto._backends import Backend
 from magneto._bytecode.decode import decode
+from magneto._guards import Replayer
 from magneto._interp.frames import Position
 from magneto._interp.standins import place_of
 from magneto._stats import Stats
 from magneto._trace.hints import Hints, Lessons
 from magneto._trace.segment import Arrival, Segment
-from magneto._trace.source import build_replay
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,14 @@ def root(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return callee(*args, **kwargs)
 
 
-class Replay:
+class Replay(Replayer):
     """A segment, ready to run."""
 
-    def __init__(self, segment: Segment, graph: Callable[..., Any] | None) -> None:
-        self.segment = segment
-        self.run = build_replay(segment, graph)
+    def __init__(self, segment: Segment, graph: Any) -> None:
+        super().__init__(segment, graph)
         self.ambient = tuple(segment.ambient)
         self.leave = segment.leave
         self.has_graph = graph is not None
-        self.compare: Callable[[Any, Any], Any] | None = None
         self.successor: Replay | None = None  # what ran next, last time
         self._next_site: Site | None = None
 

@@ -23,6 +23,7 @@ COMPILED_CALL_NAME = "_compiled_call_impl"
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 HOOK_TABLE_TYPES = (dict, OrderedDict)
 CALL_ATTRIBUTES = (*HOOK_TABLES, CALL_IMPL_NAME, COMPILED_CALL_NAME)
+GLOBALS = vars(_source)
 _GLOBAL_TABLES = tuple(f"_global{name}" for name in HOOK_TABLES)
 
 
@@ -38,12 +39,16 @@ def has_no_hooks(namespace: dict[str, Any]) -> bool:
     )
 
 
+def hook_tables(namespace: dict[str, Any]) -> list[Any]:
+    return [namespace[name] for name in HOOK_TABLES]
+
+
 def has_no_global_hooks() -> bool:
-    return not any(map(vars(_source).__getitem__, _GLOBAL_TABLES))
+    return not any(map(GLOBALS.__getitem__, _GLOBAL_TABLES))
 
 
 def global_hook_tables() -> list[Any]:
-    return [vars(_source)[name] for name in _GLOBAL_TABLES]
+    return [GLOBALS[name] for name in _GLOBAL_TABLES]
 
 
 def has_flat_weights(rnn: Any) -> bool:

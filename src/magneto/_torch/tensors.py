@@ -89,16 +89,6 @@ class TensorSpec:
         )
 
 
-def checker_of_like(examples: tuple[torch.Tensor, ...]) -> Callable[..., bool]:
-    """Passes only tensors with the same metadata. It is C code, and no part of Dynamo's tracer."""
-    sizes: Any = [list(example.shape) for example in examples]
-    strides: Any = [list(example.stride()) for example in examples]
-    checker = _C._dynamo.guards.TensorGuards(
-        *examples, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-    )
-    return checker.check
-
-
 def sharing_pattern(written: tuple[int, ...], *inputs: torch.Tensor) -> list[tuple[int, int, int]]:
     """Which inputs share storage with a written one, and at what offset."""
     storages = list(map(storage_id, inputs))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from magneto._interp.frames import Position
 from magneto._torch.ambient import Ambient
 from magneto._trace.graph import Graph
-from magneto._trace.steps import Step
+from magneto._trace.steps import Step, used_by
 
 
 class Leave(enum.Enum):
@@ -67,3 +68,17 @@ class Segment:
     positions: tuple[Position, ...]  # of the frames that it leaves behind
     reason: Break | None
     has_overrides: bool  # `__torch_function__` was traced through, so must not run again
+
+    @property
+    def inputs(self) -> list[Step]:
+        return [node.target for node in self.graph.inputs] if self.graph else []
+
+    def used(self, checks: list[Step]) -> set[Step]:
+        """The steps whose results a replay needs, if these are its checks."""
+        every_step = (*checks, *self.draws, *self.undo, *self.effects)
+        return used_by(every_step, roots=[*self.inputs, self.operand])
+
+    @cached_property
+    def needed_checks(self) -> list[Step]:
+        used = self.used(self.checks)
+        return [step for step in self.checks if step.required or step in used]

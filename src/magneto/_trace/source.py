@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import builtins
 import itertools
 import linecache
 import math
 import re
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
 from magneto._torch import tensors
-from magneto._trace import checks, shortcuts, steps
-from magneto._trace.naming import is_module_member, short_name
+from magneto._trace import checks, steps
+from magneto._trace.naming import short_name
 from magneto._trace.segment import Segment
-from magneto._trace.steps import Guard, Name, Step, Weak
+from magneto._trace.steps import Guard, Name, Recall, Step, Weak, used_by
+
+Replay = Callable[[Any, Any], Any]  # takes the frames, and what the top one is given
 
 _PRINTABLE = frozenset({type(None), bool, int, str, bytes})
 _serial = itertools.count(1)
@@ -32,60 +33,60 @@ class GuardFailed(Exception):
     """A guard was interrupted, or raised what it never should; the cause says which."""
 
 
-def render(segment: Segment, *, fast: bool = False) -> tuple[str, dict[str, Any]]:
-    """The source of `replay(frames, result)`, and its globals other than `graph`."""
-    writer = _FastWriter() if fast else _Writer()
-    inputs = [node.target for node in segment.graph.inputs] if segment.graph else []
-    every_step = (*segment.checks, *segment.draws, *segment.undo, *segment.effects)
-    writer.keep(every_step, roots=[*inputs, segment.operand])
-    writer.add("def replay(frames, result):", 0)
-    depth = 1
-    if segment.has_overrides:
-        writer.add(f"with {writer.constant(tensors.no_overrides)}():", 1)
-        depth = 2
-    writer.checks(segment.checks, depth)
-    writer.steps(segment.draws, depth)
+def render(segment: Segment, instead: list[Step] | None = None) -> tuple[str, dict[str, Any]]:
+    """The source of `replay(frames, result)`, and its globals other than `graph` and `learn`.
+
+    `instead` stands in for the segment's checks. If a Recall among them fails, `learn` takes over.
+    """
+    sequence = segment.checks if instead is None else instead
+    writer = _Writer(segment.used(sequence))
+    recalls = any(type(step) is Recall for step in sequence)
+    if recalls:
+        writer.open("while True:")
+    outer = writer.depth
+    writer.checks(sequence, segment.has_overrides)
+    writer.steps(segment.draws)
     if segment.graph:
-        arguments = ", ".join(map(writer.operand, inputs))
-        results = "".join(f"{writer.name(output)}, " for output in segment.outputs)
-        call = f"{results}= graph({arguments})" if results else f"graph({arguments})"
-        if segment.undo:
-            writer.add("try:", depth)
-            writer.add(call, depth + 1)
-            writer.add("except GraphFailed:", depth)
-            writer.steps(segment.undo, depth + 1)
-            writer.add("raise", depth + 1)
-        else:
-            writer.add(call, depth)
-    writer.steps(segment.effects, 1)
-    writer.add(f"return {writer.operand(segment.operand)}", 1)
+        _write_graph_call(writer, segment)
+    writer.depth = outer
+    writer.steps(segment.effects)
+    writer.add(f"return {writer.operand(segment.operand)}")
+    if recalls:
+        writer.depth = 1
+        writer.add("return learn(frames, result)")
     return writer.finish()
 
 
-def build_replay(segment: Segment, graph: Callable[..., Any] | None) -> Callable[[Any, Any], Any]:
-    source, namespace = render(segment, fast=True)
-    return _define(source, {**namespace, "graph": graph})
+def _write_graph_call(writer: _Writer, segment: Segment) -> None:
+    writer.add(f"inputs = ({''.join(f'{writer.operand(each)}, ' for each in segment.inputs)})")
+    results = "".join(f"{writer.name(output)}, " for output in segment.outputs) or "_ "
+    if segment.undo:
+        writer.open("try:")
+    writer.add(f"try: {results}= graph.run(*inputs)")
+    writer.add(f"except BaseException as error: {results}= graph.recover(error, inputs)")
+    if segment.undo:
+        writer.depth -= 1
+        writer.open("except GraphFailed:")
+        writer.steps(segment.undo)
+        writer.add("raise")
 
 
-def build_comparison(segment: Segment) -> Callable[[Any, Any], list[tuple[Guard, Any]]]:
-    """A function that lists the guards on numbers and tensors that fail, with what they found.
+def build_replay(segment: Segment, instead: list[Step] | None, **names: Any) -> Replay:
+    source, namespace = render(segment, instead)
+    return _define(source, namespace | names)
 
-    It gives MISS if anything else differs too.
-    """
-    writer = _Writer(lenient=True)
-    writer.keep(segment.checks, roots=[])
-    writer.add("def replay(frames, result):", 0)
-    writer.add("changed = []", 1)
-    writer.add(f"with {writer.constant(tensors.no_overrides)}():", 1)
-    writer.checks(segment.checks, 2)
-    writer.add("return changed", 1)
+
+def build_test(segment: Segment) -> Replay:
+    """Runs the checks alone, and gives MISS if they fail."""
+    writer = _Writer(used_by(segment.checks, roots=[]))
+    writer.checks(segment.checks, segment.has_overrides)
     return _define(*writer.finish())
 
 
-def _define(source: str, namespace: dict[str, Any]) -> Callable[[Any, Any], Any]:
+def _define(source: str, namespace: dict[str, Any]) -> Replay:
     filename = f"<magneto trace {next(_serial)}>"
     exec(compile(source, filename, "exec"), namespace)
-    function: Callable[[Any, Any], Any] = namespace.pop("replay")
+    function: Replay = namespace.pop("replay")
     # Debuggers and tracebacks can show the source for as long as it can run.
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     weakref.finalize(function, linecache.cache.pop, filename, None).atexit = False
@@ -93,66 +94,57 @@ def _define(source: str, namespace: dict[str, Any]) -> Callable[[Any, Any], Any]
 
 
 class _Writer:
-    def __init__(self, lenient: bool = False) -> None:
-        self._lenient = lenient
+    def __init__(self, used: set[Step]) -> None:
+        self.depth = 1
+        self._used = used
         self._lines: list[str] = []
         self._names: dict[Step, str] = {}
-        self._used: set[Step] = set()
         self._constants: dict[int, str] = {}
         self._weak: dict[int, str] = {}
         self._namespace: dict[str, Any] = {
-            # A copy, since a program may patch builtins.
-            "__builtins__": dict(_BUILTINS),
+            "__builtins__": steps.BUILTINS,
             "MISS": checks.MISS,
             "Unreadable": checks.Unreadable,
             "GraphFailed": GraphFailed,
             "GuardFailed": GuardFailed,
         }
 
-    def keep(self, sequence: Iterable[Step], roots: list[Any]) -> None:
-        """Finds the steps whose results are needed."""
-        used = self._used
-        used.update(root for root in roots if isinstance(root, Step))
-        for step in reversed(tuple(sequence)):
-            if step.required or step in used:
-                used.update([arg for arg in step.args if isinstance(arg, Step)])
+    def add(self, line: str) -> None:
+        self._lines.append("    " * self.depth + line)
 
-    def add(self, line: str, depth: int) -> None:
-        self._lines.append("    " * depth + line)
+    def open(self, line: str) -> None:
+        self.add(line)
+        self.depth += 1
 
     def finish(self) -> tuple[str, dict[str, Any]]:
-        header, *body = self._lines
-        loads = [f"    {name} = {name}_ref()" for name in self._weak.values()]
-        if loads:
-            names = " or ".join(f"{name} is None" for name in self._weak.values())
-            loads.append(f"    if {names}: return MISS")
-        return "\n".join([header, *loads, *body, ""]), self._namespace
+        loads = [
+            f"    if ({name} := {name}_ref()) is None: return MISS" for name in self._weak.values()
+        ]
+        return "\n".join(["def replay(frames, result):", *loads, *self._lines, ""]), self._namespace
 
-    def checks(self, sequence: list[Step], depth: int) -> None:
-        self.add("try:", depth)
-        self.add("pass", depth + 1)
-        self.steps(sequence, depth + 1)
-        self.add("except Unreadable:", depth)
-        self.add("return MISS", depth + 1)
-        self.add("except BaseException as error:", depth)
-        self.add("raise GuardFailed from error", depth + 1)
+    def checks(self, sequence: list[Step], has_overrides: bool) -> None:
+        if has_overrides:
+            self.open(f"with {self.constant(tensors.no_overrides)}():")
+        self.open("try:")
+        self.add("pass")
+        self.steps(sequence)
+        self.depth -= 1
+        self.add("except Unreadable: return MISS")
+        self.add("except BaseException as error: raise GuardFailed from error")
 
-    def steps(self, sequence: list[Step], depth: int) -> None:
-        indent, lines, used = "    " * depth, self._lines, self._used
+    def steps(self, sequence: list[Step]) -> None:
         for step in sequence:
             if type(step) is Guard:
-                failure = "return MISS"
-                if self._lenient and step.expression in (steps.SAME_VALUE, steps.TENSOR_IS):
-                    found = self.operand(step.args[0])
-                    failure = f"changed.append(({self.constant(step)}, {found}))"
-                    kind = self.constant(_expected_type(step))
-                    lines.append(f"{indent}if type({found}) is not {kind}: return MISS")
-                lines.append(f"{indent}if not ({self._expression(step)}): {failure}")
-            elif step in used:
+                self.add(f"if not ({self._expression(step)}): return MISS")
+            elif type(step) is Recall:
+                self.add(f"if (known := {self._expression(step)}) is None: break")
+                if step.gives:
+                    self.add(f"{''.join(f'{self.name(each)}, ' for each in step.gives)}= known")
+            elif step in self._used:
                 expression = self._expression(step)
-                lines.append(f"{indent}{self.name(step)} = {expression}")
+                self.add(f"{self.name(step)} = {expression}")
             elif step.required:
-                lines.append(indent + self._expression(step))
+                self.add(self._expression(step))
 
     def name(self, step: Step) -> str:
         self._names[step] = name = f"{_word(step.label or 'v')}_{len(self._names)}"
@@ -166,6 +158,8 @@ class _Writer:
             return str(operand)
         if kind in _PRINTABLE and (kind is not int or 0 <= operand < 1 << 63):
             return repr(operand)
+        if kind is Weak and (operand.ref() is Tensor or operand.ref() is Parameter):
+            return self.constant(operand.ref())
         if kind is Weak:
             if id(operand) not in self._weak:
                 name = f"{_word(operand.name)}_w{len(self._weak)}"
@@ -210,59 +204,9 @@ class _Writer:
         return f"{self.constant(checks.same_value)}({value}, {self.operand(literal)})"
 
 
-class _FastWriter(_Writer):
-    """Says the same by way of shortcuts, which are harder to read."""
-
-    def checks(self, sequence: list[Step], depth: int) -> None:
-        self._instead: dict[Step, Step] = {}
-        self._lookups: dict[int, tuple[shortcuts.ClassLookups, Step]] = {}
-        weights = [step for step in sequence if _guards_a_weight(step)]
-        batched = set(weights) if len(weights) > 2 else set()
-        rewritten: list[Step] = []
-        for step in sequence:
-            if step not in batched:
-                self._add_check(step, rewritten)
-            elif step is weights[-1]:
-                together = shortcuts.ManyTensors([guard.args[1] for guard in weights])
-                operands = (together.match, *(guard.args[0] for guard in weights))
-                rewritten.append(Guard(steps.CALL, operands, True))
-        super().checks(rewritten, depth)
-
-    def _add_check(self, step: Step, rewritten: list[Step]) -> None:
-        args = step.args
-        if step.expression is steps.CALL and args[0] is checks.inherited and len(args) == 3:
-            if type(args[1]) is Weak and shortcuts.VERSIONS_WORK and (cls := args[1].ref()):
-                self.operand(args[1])  # the replay holds the class while it reads its version
-                if id(cls) not in self._lookups:
-                    lookups = shortcuts.ClassLookups(args[1].ref)
-                    rewritten.append(getters := Step(steps.CALL, (lookups.getters,)))
-                    self._used.add(getters)
-                    self._lookups[id(cls)] = lookups, getters
-                lookups, getters = self._lookups[id(cls)]
-                self._instead[step] = Step("{0}[{1}]()", (getters, len(lookups.names)))
-                lookups.names.append(args[2])
-        rewritten.append(step)
-
-    def _expression(self, step: Step) -> str:
-        return super()._expression(self._instead.get(step, step))
-
-
-def _guards_a_weight(step: Step) -> bool:
-    """No other check depends on these, so they can wait for the last of them."""
-    if step.expression is not steps.TENSOR_IS or step.args[1].strides is None:
-        return False
-    return is_module_member(step.args[0]) and step.args[1].cls() in (Tensor, Parameter)
-
-
-_BUILTINS = {name: vars(builtins)[name] for name in ("type", "len", "map", "str", "BaseException")}
 _NOT_WORD = re.compile(r"[^0-9A-Za-z]+")
 
 
 def _word(text: Any) -> str:
     word = _NOT_WORD.sub("_", str(text)).strip("_")[:40]
     return word if word[:1].isalpha() else f"v{word}"
-
-
-def _expected_type(guard: Step) -> type:
-    expected = guard.args[1]
-    return expected.cls() if guard.expression == steps.TENSOR_IS else type(expected)  # type: ignore[no-any-return]

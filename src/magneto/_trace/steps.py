@@ -5,7 +5,9 @@ A step is an expression over operands. An operand is an earlier step, a `Weak`, 
 
 from __future__ import annotations
 
+import builtins
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 # An expression is a format string over its operands.
@@ -37,6 +39,9 @@ FALSE = "not {0}"
 SAME_VALUE = "same value"  # a literal of the same type and bits
 TENSOR_IS = "tensor"  # a tensor that matches a TensorSpec
 
+# All that generated code may use. A copy, since a program may patch builtins.
+BUILTINS = {name: vars(builtins)[name] for name in ("type", "len", "map", "str", "BaseException")}
+
 
 class Step:
     __slots__ = ("args", "expression", "keywords", "label", "required")
@@ -61,6 +66,13 @@ class Guard(Step):
     __slots__ = ()
 
 
+class Recall(Step):
+    """A call that gives the results of other steps, or None if they have to be run again."""
+
+    __slots__ = ("gives",)
+    gives: list[Step]
+
+
 class Name(str):
     """An attribute name, which is known to be an identifier."""
 
@@ -75,3 +87,12 @@ class Weak:
     def __init__(self, target: Any) -> None:
         self.ref = weakref.ref(target)
         self.name = target.__name__ if isinstance(target, type) else type(target).__name__
+
+
+def used_by(sequence: Iterable[Step], roots: Iterable[Any]) -> set[Step]:
+    """The steps whose results are needed, by the required ones or as roots."""
+    used = {root for root in roots if type(root) is Step}
+    for step in reversed(tuple(sequence)):
+        if step.required or step in used:
+            used.update([arg for arg in step.args if type(arg) is Step])
+    return used

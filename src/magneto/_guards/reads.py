@@ -1,0 +1,213 @@
+"""For each kind of check, the memory that its outcome depends on.
+
+A rule takes the watcher and the check's operands. It gives something that differs whenever that
+memory does, or None if the check has to run on every call, as one with no rule does.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from magneto._bytecode.instructions import Marker
+from magneto._guards.extension import native
+from magneto._torch import memory_layout, modules, tensors
+from magneto._trace import checks, effects, steps
+from magneto._trace.steps import Step, Weak
+
+_NOTHING = 0  # the outcome follows from the operands' identities
+
+_FROZEN_TYPES = frozenset(
+    {types.NoneType, bool, int, float, complex, str, bytes, range, types.CodeType}
+    | {Marker, torch.dtype, torch.device, types.MethodDescriptorType, types.WrapperDescriptorType}
+)
+_DICTS = (dict, OrderedDict)
+_SEQUENCES = (list, tuple)
+
+
+def is_frozen(value: Any) -> bool:
+    """It cannot change, and holding it keeps nothing of the user's alive."""
+    kind = type(value)
+    if kind is tuple or kind is frozenset:
+        return all(map(is_frozen, value))
+    return type(kind) is type and kind in _FROZEN_TYPES
+
+
+class Watcher:
+    """Builds the snapshot for the checks that start from one object, its anchor."""
+
+    def __init__(self, anchor: Any) -> None:
+        self._kept: list[Any] = []
+        self.snapshot = native.Snapshot(anchor, self._kept)
+        self.found: dict[Step, Any] = {}
+        self._frozen: set[int] = set()
+        self._seen: dict[tuple[Any, int], Any] = {}
+        self.reach(anchor)
+
+    def watch(self, step: Step, operands: list[Any], value: Any) -> bool:
+        """Whether the snapshot can stand in for the check."""
+        rule = _RULES.get(step.expression)
+        if step.expression == steps.CALL:
+            rule, operands = _CALL_RULES.get(id(operands[0])), operands[1:]
+        if rule is None or step.keywords:
+            return False
+        for arg in step.args:
+            if type(arg) is Weak:
+                self._kept.append(arg.ref)
+                self._once(self.snapshot.watch_life, arg.ref)
+        if (found := rule(self, *operands)) is None:
+            return False
+        if rule is _keys:
+            self._freeze(value)  # the list is new, and only guards see it
+        self.found[step] = found, self.reach(value)
+        return True
+
+    def reach(self, obj: Any) -> Any:
+        """Another object may come to have the address of one that is not held."""
+        if id(obj) in self._frozen or is_frozen(obj):
+            self._freeze(obj)
+            return _NOTHING
+        return self._once(self.snapshot.watch_type, obj)
+
+    def _freeze(self, obj: Any) -> None:
+        if id(obj) not in self._frozen:
+            self._frozen.add(id(obj))
+            self._kept.append(obj)
+
+    def is_frozen(self, obj: Any) -> bool:
+        return id(obj) in self._frozen or is_frozen(obj)
+
+    def table(self, table: Any) -> Any:
+        return self._once(self.snapshot.watch_dict, table)
+
+    def cls(self, cls: Any) -> Any:
+        return self._once(self.snapshot.watch_class, cls)
+
+    def _once(self, watch: Callable[[Any], Any], obj: Any) -> Any:
+        key = watch.__name__, id(obj)
+        if key not in self._seen:
+            self._seen[key] = watch(obj)
+        return self._seen[key]
+
+
+def _identities(w: Watcher, *operands: Any) -> Any:
+    return _NOTHING
+
+
+def _values(w: Watcher, value: Any, other: Any) -> Any:
+    return _NOTHING if w.is_frozen(value) and w.is_frozen(other) else None
+
+
+def _names(w: Watcher, listed: Any, names: list[str]) -> Any:
+    return _NOTHING if w.is_frozen(listed) else None
+
+
+def _entry(w: Watcher, table: Any, key: Any) -> Any:
+    return w.table(table) if type(key) is type or w.is_frozen(key) else None
+
+
+def _item(w: Watcher, container: Any, key: Any) -> Any:
+    if type(container) in _DICTS:
+        return _entry(w, container, key)
+    if type(container) in _SEQUENCES and type(key) is int:
+        return _NOTHING if w.is_frozen(container) else w.snapshot.watch_item(container, key)
+    return None
+
+
+def _membership(w: Watcher, container: Any, key: Any) -> Any:
+    return _entry(w, container, key) if type(container) in _DICTS else _values(w, container, key)
+
+
+def _length(w: Watcher, container: Any, *expected: Any) -> Any:
+    if w.is_frozen(container):
+        return _NOTHING
+    if type(container) in _SEQUENCES:
+        return w.snapshot.watch_length(container)
+    return w.table(container) if type(container) in _DICTS else None
+
+
+def _keys(w: Watcher, table: Any) -> Any:
+    # An OrderedDict's order is no part of its version.
+    return w.table(table) if type(table) is dict and all(map(is_frozen, table)) else None
+
+
+def _namespace(w: Watcher, obj: Any) -> Any:
+    getter = checks.inherited(type(obj), "__dict__")
+    if type(getter) not in (types.GetSetDescriptorType, types.MemberDescriptorType):
+        return None
+    return _all(w.cls(type(obj)), w.snapshot.watch_namespace(obj))
+
+
+def _attribute(w: Watcher, obj: Any, name: str) -> Any:
+    kind, name = type(obj), str(name)
+    if w.is_frozen(obj):
+        is_stored = type(checks.inherited(kind, name)) is types.MemberDescriptorType
+        return _NOTHING if is_stored else None
+    if type(checks.inherited(kind, "__getattribute__")) is not types.WrapperDescriptorType:
+        return None
+    return _all(w.cls(kind), w.snapshot.watch_field(obj, checks.inherited(kind, name)))
+
+
+def _field(w: Watcher, owner: type, name: str, obj: Any) -> Any:
+    return _all(w.cls(owner), w.snapshot.watch_field(obj, checks.namespace_of(owner).get(name)))
+
+
+def _tensor(w: Watcher, tensor: Any, spec: tensors.TensorSpec) -> Any:
+    return w.snapshot.watch_tensor(tensor) if memory_layout.is_stored_plainly(spec) else None
+
+
+def _class(w: Watcher, cls: Any, *details: Any) -> Any:
+    return w.cls(cls)
+
+
+def _tables(w: Watcher, owner: dict[str, Any], tables: list[Any]) -> Any:
+    if not all(type(table) in _DICTS for table in tables):
+        return None
+    return _all(w.table(owner), *map(w.table, tables))
+
+
+def _all(*found: Any) -> Any:
+    return None if None in found else found
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    steps.IS: _identities,
+    steps.IS_NOT: _identities,
+    steps.TYPE_IS: _identities,  # `reach` has seen to it
+    steps.SAME_VALUE: _values,
+    steps.EQUALS: _values,
+    steps.NAMES_ARE: _names,
+    steps.ITEM: _item,
+    steps.HAS: _membership,
+    steps.LACKS: _membership,
+    steps.LENGTH: _length,
+    steps.LENGTH_IS: _length,
+    steps.TRUE: _length,
+    steps.FALSE: _length,
+    steps.NAMESPACE: _namespace,
+    steps.ATTRIBUTE: _attribute,
+    steps.GLOBALS: lambda w, function: _attribute(w, function, "__globals__"),
+    steps.TENSOR_IS: _tensor,
+}
+
+_CALLS: list[tuple[Any, Callable[..., Any]]] = [
+    (checks.distinct, _identities),
+    (checks.inherited, _class),
+    (checks.has_flag, _class),
+    (type.__subclasscheck__, lambda w, base, cls: w.cls(cls)),
+    (checks.dict_item, _entry),
+    (dict.__contains__, _entry),
+    (list, _keys),
+    (effects.instance_dict, _namespace),
+    (effects.read_field, _field),
+    (modules.has_no_hooks, lambda w, owner: _tables(w, owner, modules.hook_tables(owner))),
+    (
+        modules.has_no_global_hooks,
+        lambda w: _tables(w, modules.GLOBALS, modules.global_hook_tables()),
+    ),
+]
+_CALL_RULES = {id(function): rule for function, rule in _CALLS}
