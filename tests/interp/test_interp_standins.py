@@ -26,7 +26,8 @@ def names_in(error):
 def test_magnetos_own_code_has_no_place():
     assert place_of(decode(primitives.unpack.__code__), 0) is None
     line = names_in.__code__.co_firstlineno + 1
-    assert place_of(decode(names_in.__code__), 0) == (__file__, "names_in", "names_in", line)
+    place = place_of(decode(names_in.__code__), 0)
+    assert place[:5] == (__file__, "names_in", "names_in", line, line - 1)
 
 
 def test_native_code_sees_the_users_frames(caplog):

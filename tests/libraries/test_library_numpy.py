@@ -366,13 +366,14 @@ def test_a_table_of_constants_is_not_computed_again():
     counter, x = CountingBackend(), torch.randn(3, 4)
     compiled = magneto.compile(position_table, backend=counter)
     compiled(x)
+    compiled(x)  # the first replay also plans its guards
     calls = []
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
     try:
         compiled(x)
     finally:
         sys.setprofile(None)
-    assert counter.runs == 1
+    assert counter.runs == 2
     assert calls.count("with_guards") == 1  # which makes the tensor
 
 

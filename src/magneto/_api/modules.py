@@ -164,7 +164,7 @@ def _compiled_type(base: type) -> type:
         return known
     namespace: dict[str, Any] = {
         "__slots__": _OWN_SLOTS,
-        "__module__": base.__module__,
+        "__module__": getattr(base, "__module__", None),  # a class made by `exec` may have none
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "_magneto_base": base,

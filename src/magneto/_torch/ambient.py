@@ -94,6 +94,18 @@ def set_autocast_details(details: tuple[Any, ...]) -> None:
         torch.clear_autocast_cache()
 
 
+def open_inference_guard(mode: bool) -> Any:
+    guard = InferenceGuard(mode)
+    guard.__enter__()
+    return guard
+
+
+def spent_inference_guard(mode: bool) -> Any:
+    guard = open_inference_guard(mode)
+    guard.__exit__(None, None, None)
+    return guard
+
+
 def restore(state: Ambient) -> None:
     """Puts back the modes that a graph or a segment can switch."""
     set_grad_enabled(state.grad)

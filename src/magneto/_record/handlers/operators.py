@@ -17,6 +17,7 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
 from magneto._record.tensors import operations
+from magneto._record.tensors import assumptions
 from magneto._record.values import (
     FALSE,
     NONE,
@@ -163,7 +164,7 @@ def truth(r: Recorder, value: Value, /) -> Result:
     if pure.is_scalar(real):
         if type(real) is not bool and type(value) is Input and r.is_varying(value):
             value = r.compute(bool, value)
-        return boolean(r.pin(value))
+        return assumptions.truth_of_number(r, value) or boolean(r.pin(value))
     cls = r.type_of(value)
     method = r.lookup(cls, "__bool__") or r.lookup(cls, "__len__")
     if method is None:

@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from magneto._record.values import Constant, Value
+from magneto._record.values import Constant, Made, Value
 from magneto._torch import ambient
 from magneto._torch.ambient import Ambient, OverridesState
 from magneto._trace import steps
@@ -23,7 +23,7 @@ class Modes:
     def __init__(self) -> None:
         self.entry = Ambient(*ambient.current())
         self.switched = False  # grad mode, inference mode or autocast, since the last operation
-        self.inference_guards: list[tuple[Value, bool]] = []  # each with the grad mode it found
+        self.inference_guards: list[tuple[Made, bool]] = []  # each with the grad mode it found
         # Overrides are really off while recording. This is what the program has asked for.
         self.overrides = self._entry_overrides = ambient.overrides_state()
         self.has_overrides = self.entry.function_modes != 0
@@ -74,7 +74,7 @@ class Modes:
     def log_changes(self, r: Recorder) -> None:
         for guard, grad in self.inference_guards:
             r.effect(ambient.set_grad_enabled, Constant(grad))
-            r.effect(ambient.ENTER_INFERENCE_GUARD, guard)
+            r.effect(ambient.open_inference_guard, *guard.args, result=guard)
         now = Ambient(*ambient.current())
         if self.inference_guards or now[:3] != self.entry[:3]:
             r.effect(ambient.restore, Constant(now))

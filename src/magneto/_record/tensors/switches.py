@@ -149,16 +149,18 @@ def _is_compiling(r: Recorder, /) -> Value:
 def _inference_guard(r: Recorder, mode: Value, /) -> Value:
     if r.type_of(mode) is not bool:
         raise Stop(stops.RAISES, "inference_mode")
-    return Made(ambient.InferenceGuard(r.pin(mode)), ambient.InferenceGuard, mode)
+    # The mode switches when the guard is made. One that is still open is made by an effect.
+    grad = torch.is_grad_enabled()
+    guard = Made(ambient.open_inference_guard(r.pin(mode)), ambient.spent_inference_guard, mode)
+    r.modes.inference_guards.append((guard, grad))
+    r.modes.switched = True
+    return guard
 
 
 @handles(ambient.ENTER_INFERENCE_GUARD)
 def _enter_inference_mode(r: Recorder, guard: Value, /) -> Value:
     if type(guard) is not Made:
         raise Stop(stops.UNSUPPORTED, "an inference_mode from before a break")
-    r.modes.inference_guards.append((guard, torch.is_grad_enabled()))
-    r.modes.switched = True
-    guard.real.__enter__()
     return NONE
 
 
