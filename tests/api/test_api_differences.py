@@ -1,0 +1,245 @@
+"""Known differences from eager in the runtime, the backends and the wrappers. Silent ones first."""
+
+import io
+import pickle
+import sys
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import magneto
+
+
+def replaying(function, *args, backend="eager"):
+    """Records, and gives a callable that asserts that each of its calls replays one graph."""
+    compiled = magneto.compile(function, backend=backend, fullgraph=True)
+    compiled(*args)
+
+    def replay(*args):
+        runs = magneto.stats(compiled).graph_runs
+        result = compiled(*args)
+        stats = magneto.stats(compiled)
+        assert (stats.recordings, stats.graph_runs) == (1, runs + 1)
+        return result
+
+    return replay
+
+
+def leaf():
+    return torch.ones(2, requires_grad=True)
+
+
+def test_an_input_of_an_unused_result_gets_a_zero_gradient():
+    def function(a, b):
+        return a.sin(), b.sin()
+
+    def gradient(call):
+        a, b = leaf(), leaf()
+        call(a, b)[0].sum().backward()
+        return b.grad
+
+    assert gradient(function) is None
+    assert gradient(replaying(function, leaf(), leaf(), backend="aot_eager")).tolist() == [0, 0]
+
+
+def test_a_result_gets_no_gradient_from_other_results_of_its_graph():
+    def function(x):
+        hidden = x * 2
+        return hidden, (hidden * 3).sum()
+
+    def gradients(call):
+        hidden, loss = call(leaf())
+        seen = []
+        hidden.register_hook(seen.append)
+        loss.backward(retain_graph=True)
+        found = torch.autograd.grad(loss, hidden, allow_unused=True)[0]
+        return [each if each is None else each.tolist() for each in (seen[0], found)]
+
+    assert gradients(function) == [[3, 3], [3, 3]]
+    assert gradients(replaying(function, leaf(), backend="aot_eager")) == [None, None]
+
+
+@pytest.mark.slow
+def test_inductors_backward_ignores_an_autocast_block_around_it():
+    def function(x, weight):
+        return x @ weight
+
+    def gradient(call):
+        loss = call(x, weight).sum()
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.autograd.grad(loss, weight)[0]
+
+    x, weight = torch.full((1, 1), 1.001), torch.ones(1, 1, requires_grad=True)
+    assert gradient(function) == 1
+    assert gradient(replaying(function, x, weight, backend="inductor")) == x
+
+
+@pytest.mark.slow
+def test_inductor_does_not_round_between_fused_operations():
+    def function(x):
+        return (x + 256) - 256
+
+    x = torch.full((2,), 0.5, dtype=torch.bfloat16)
+    assert function(x).tolist() == [0, 0]
+    assert replaying(function, x, backend="inductor")(x).tolist() == [0.5, 0.5]
+
+
+def test_output_comes_after_the_graph_has_run():
+    def backend(gm, example_inputs):
+        return lambda *inputs: (print("graph", file=stream), gm(*inputs))[1]
+
+    def function(x):
+        print("before", file=stream)
+        return x + 1
+
+    stream = io.StringIO()
+    replay = replaying(function, leaf(), backend=backend)
+    stream.seek(0)
+    replay(leaf())
+    assert stream.getvalue().split() == ["graph", "before"]
+
+
+def test_ctrl_c_is_raised_by_the_next_tensor_operation():
+    def interrupted(*inputs):
+        raise KeyboardInterrupt
+
+    def function(x):
+        log.append("before")
+        y = x + 1
+        log.append("after")
+        return y
+
+    log, compiled = [], magneto.compile(function, backend=lambda gm, inputs: interrupted)
+    compiled(leaf())
+    log.clear()
+    with pytest.raises(KeyboardInterrupt):
+        compiled(leaf())
+    assert log == ["before"]
+
+
+def test_ctrl_c_among_the_effects_can_run_a_finally_block_twice():
+    def function(x):
+        try:
+            magneto.graph_break()
+            y = x + 1
+        finally:
+            log.append("finally")
+        print("done", file=stream)
+        return y
+
+    def interrupt_the_print(frame, event, arg):
+        if event == "c_call" and arg is print:
+            raise KeyboardInterrupt
+
+    def observe(call):
+        log.clear()
+        sys.setprofile(interrupt_the_print)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                call(leaf())
+        finally:
+            sys.setprofile(None)
+        return list(log)
+
+    log, stream, compiled = [], io.StringIO(), magneto.compile(function, backend="eager")
+    compiled(leaf())
+    assert observe(function) == ["finally"]
+    assert observe(compiled) == ["finally", "finally"]
+    assert magneto.stats(compiled).recordings == 1
+
+
+def during_a_compile(action):
+    """Runs `action` in another thread while the backend is at work."""
+
+    def backend(gm, example_inputs):
+        thread = threading.Thread(target=lambda: results.append(action()))
+        thread.start()
+        thread.join()
+        return gm.forward
+
+    results = []
+    replaying(lambda x: x + 1, leaf(), backend=backend)(leaf())
+    return results[0]
+
+
+def test_a_compile_takes_back_the_random_draws_of_other_threads():
+    assert torch.equal(during_a_compile(lambda: torch.rand(4)), torch.rand(4))
+
+
+def test_a_compile_shows_torchs_tracing_state_to_other_threads():
+    from torch.fx import _symbolic_trace
+
+    def tracing_state():
+        return _symbolic_trace._is_fx_tracing_flag, nn.Module.__call__ is usual_call
+
+    @torch.library.custom_op("api_differences::probe", mutates_args=())
+    def probe(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    @probe.register_fake
+    def _(x):
+        thread = threading.Thread(target=lambda: seen.append(tracing_state()))
+        thread.start()
+        thread.join()
+        return torch.empty_like(x)
+
+    seen, usual_call, x = [], nn.Module.__call__, torch.ones(2)
+    replaying(lambda x: probe(x), x, backend="aot_eager")(x)
+    assert tracing_state() == (False, True) and (True, False) in seen
+
+
+def test_a_pickled_compiled_method_loads_uncompiled():
+    compiled, x = magneto.compile(nn.Tanh().forward, backend="eager"), leaf()
+    loaded = pickle.loads(pickle.dumps(compiled))
+    assert torch.equal(loaded(x), x.tanh()) and magneto.stats().calls == 0
+    compiled(x)
+    assert magneto.stats().calls == 1
+
+
+def test_the_type_of_a_compiled_module_lags_after_a_class_swap():
+    model = nn.Tanh()
+    compiled, x = magneto.compile(model, backend="eager"), leaf()
+    model.__class__ = nn.Sigmoid
+    assert issubclass(type(compiled), nn.Tanh)
+    assert torch.equal(compiled(x), x.sigmoid())
+    assert issubclass(type(compiled), nn.Sigmoid) and type(compiled) is not nn.Sigmoid
+
+
+def test_compiling_a_module_class_changes_it_for_existing_instances():
+    class Double(nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    earlier = Double()
+    assert magneto.compile(Double, backend="eager") is Double and "__call__" in vars(Double)
+    earlier(leaf()), earlier(leaf())
+    assert (magneto.stats(Double).recordings, magneto.stats(Double).graph_runs) == (1, 1)
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+def under_a_dispatch_mode(function, x):
+    with Passing():
+        return function(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+@pytest.mark.parametrize(
+    "intercept",
+    [
+        under_a_dispatch_mode,
+        lambda function, x: torch.vmap(function)(x),
+        lambda function, x: torch.jit.trace(lambda x: function(x), x, check_trace=False)(x),
+    ],
+    ids=["dispatch_mode", "vmap", "jit_trace"],
+)
+def test_an_intercepted_call_runs_uncompiled_even_with_fullgraph(intercept):
+    compiled, x = magneto.compile(lambda x: x.sin(), backend="eager", fullgraph=True), torch.ones(2)
+    assert torch.equal(intercept(compiled, x), x.sin())
+    assert magneto.stats(compiled) == magneto.Stats(calls=1, native_calls=1)
