@@ -1,6 +1,6 @@
 """Snapshots stand in for guards only until something that the guards read has changed."""
 
-import collections
+import collections.abc
 import gc
 import os
 import threading
@@ -257,3 +257,112 @@ def test_this_torch_has_a_known_layout():
     assert memory_layout.tells_tensors_apart(
         lambda ask: extension.native.TensorCheck(ask, 0).matches
     )
+
+
+def learned(function, *args):
+    compiled = magneto.compile(function, backend="eager", fullgraph=True)
+    for _ in range(4):
+        compiled(*args)
+    assert magneto.stats(compiled).replays == 3
+    return compiled
+
+
+def test_registering_as_a_sequence_is_noticed():
+    class Pair:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return (3, 4)[index]
+
+    def function(x, pair):
+        match pair:
+            case [scale, shift]:
+                return x * scale + shift
+        return -x
+
+    x, pair = torch.ones(2), Pair()
+    compiled = learned(function, x, pair)
+    collections.abc.Sequence.register(Pair)
+    assert compiled(x, pair).tolist() == [7, 7]
+
+
+class Box:
+    def __init__(self, scale):
+        self.scale = scale
+
+
+class FinalizedBox(Box):
+    def __del__(self):
+        for action in vars(self).get("last_actions", ()):
+            action()
+
+
+@pytest.mark.parametrize("kind", [Box, FinalizedBox])
+def test_a_value_that_is_being_freed_is_not_recalled(kind):
+    """Freeing a tensor lets other threads run. A callback gets to the same point every time."""
+
+    def store(holder, box):
+        holder.box = box
+
+    holder, x, seen = Box(1), torch.ones(2), []
+    holder.__dict__ = {"scale": 1, "box": None}
+    for _ in range(100):  # CPython specialises the store
+        store(holder, kind(2))
+    holder.box.last_actions = actions = []
+    compiled = learned(lambda holder, x: x * holder.box.scale * holder.scale, holder, x)
+    actions.append(lambda: seen.append(compiled(holder, x).tolist()))
+    if kind is Box:
+        weakref.finalize(holder.box, actions[0])
+    store(holder, kind(5))
+    assert seen == [[5, 5]]
+
+
+def between_checks_and_snapshot(monkeypatch, action):
+    """Does once what another thread could."""
+    make_plan, actions = replayer.Plan, [action]
+
+    def interrupted(*args):
+        while actions:
+            actions.pop()()
+        return make_plan(*args)
+
+    monkeypatch.setattr(replayer, "Plan", interrupted)
+
+
+def test_an_equal_value_may_be_swapped_in_while_learning(monkeypatch):
+    holder, x = Box([float("1.5")]), torch.ones(2)
+    compiled = magneto.compile(lambda holder, x: x * holder.scale[0], backend="eager")
+    between_checks_and_snapshot(monkeypatch, lambda: holder.scale.__setitem__(0, float("1.5")))
+    for _ in range(4):
+        compiled(holder, x)
+    address, holder.scale[0] = id(holder.scale[0]), None
+    floats = [index + 2.5 for index in range(1000)]
+    holder.scale[0] = next((each for each in floats if id(each) == address), 2.5)
+    assert compiled(holder, x).tolist() == [holder.scale[0]] * 2
+
+
+def test_a_table_may_be_deleted_while_learning(monkeypatch):
+    model, x = torch.nn.Linear(2, 2), torch.ones(2)
+    compiled = magneto.compile(lambda model, x: model(x), backend="eager")
+    compiled(model, x)
+    between_checks_and_snapshot(monkeypatch, lambda: vars(model).pop("_forward_hooks"))
+    with pytest.raises(AttributeError, match="_forward_hooks"):
+        compiled(model, x)
+
+
+def test_snapshots_that_a_race_left_behind_are_replaced(monkeypatch):
+    memories, adopt = [], replayer.Replayer._adopt
+
+    def adopt_and_note(self, *args):
+        run = adopt(self, *args)
+        memories.append(self._memory)
+        return run
+
+    monkeypatch.setattr(replayer.Replayer, "_adopt", adopt_and_note)
+    model, x = torch.nn.Linear(2, 2), torch.ones(2)
+    compiled = learned(lambda model, x: model(x), model, x)
+    for snapshots in memories[-1].snapshots.values():
+        snapshots.clear()
+    assert_same(compiled(model, x), model(x))
+    assert magneto.stats(compiled).recordings == 1

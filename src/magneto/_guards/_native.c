@@ -21,6 +21,8 @@ typedef struct {
     uint64_t mask, expected;
 } Word;
 
+#define TYPE_OF_LIVE_OBJECT 0 /* a mask that marks the address as that of an `ob_type` */
+
 typedef struct {
     PyObject *tensor;
     Metadata metadata;
@@ -88,7 +90,13 @@ static PyObject *watch(Snapshot *self, const void *address) {
     return watch_masked(self, address, UINT64_MAX);
 }
 
-static PyObject *watch_type(Snapshot *self, PyObject *obj) { return watch(self, &obj->ob_type); }
+/* Some of CPython's stores release the old value before they change the version of the dict or
+ * class, and that can run any code, or another thread. So the object also has to be alive. */
+static PyObject *watch_type(Snapshot *self, PyObject *obj) {
+    Word word = {(const uint64_t *)&obj->ob_type, TYPE_OF_LIVE_OBJECT, (uintptr_t)obj->ob_type};
+    if (APPEND(self->words, word) < 0) return NULL;
+    return PyLong_FromUnsignedLongLong(word.expected);
+}
 
 static PyObject *watch_dict(Snapshot *self, PyObject *dict) {
     if (!PyDict_Check(dict)) Py_RETURN_NONE;
@@ -112,6 +120,8 @@ static PyObject *watch_class(Snapshot *self, PyObject *obj) {
     if (!PyType_HasFeature(cls, Py_TPFLAGS_VALID_VERSION_TAG)) Py_RETURN_NONE;
 #endif
     if (!cls->tp_version_tag) Py_RETURN_NONE;
+    /* Registering with `Sequence` or `Mapping` sets a flag, and leaves the tag as it is. */
+    if (add_word(self, &cls->tp_flags, UINT32_MAX) < 0) return NULL;
     return watch_masked(self, &cls->tp_version_tag, UINT32_MAX);
 }
 
@@ -192,9 +202,15 @@ static PyObject *add_result(Snapshot *self, PyObject *obj) {
     Py_RETURN_NONE;
 }
 
+static int is_unchanged(const Word *word) {
+    if (word->mask != TYPE_OF_LIVE_OBJECT) return (*word->address & word->mask) == word->expected;
+    PyObject *obj = (PyObject *)((char *)word->address - offsetof(PyObject, ob_type));
+    return *word->address == word->expected && Py_REFCNT(obj) != 0;
+}
+
 static int holds(const Snapshot *self) {
     for (const Word *word = self->words.items, *end = word + self->words.length; word < end; word++)
-        if ((*word->address & word->mask) != word->expected) return 0;
+        if (!is_unchanged(word)) return 0;
     for (Py_ssize_t i = 0; i < self->tensors.length; i++) {
         const TensorEntry *entry = &self->tensors.items[i];
         if (!has_metadata(entry->tensor, &entry->metadata, 0)) return 0;

@@ -37,6 +37,11 @@ def is_frozen(value: Any) -> bool:
     return type(kind) is type and kind in _FROZEN_TYPES
 
 
+def _has_finalizer(value: Any) -> bool:
+    """While `__del__` runs, the object looks alive, and what held it may look unchanged."""
+    return checks.inherited(type(value), "__del__") is not checks.ABSENT
+
+
 class Watcher:
     """Builds the snapshot for the checks that start from one object, its anchor."""
 
@@ -53,7 +58,7 @@ class Watcher:
         rule = _RULES.get(step.expression)
         if step.expression == steps.CALL:
             rule, operands = _CALL_RULES.get(id(operands[0])), operands[1:]
-        if rule is None or step.keywords:
+        if rule is None or step.keywords or _has_finalizer(value):
             return False
         for arg in step.args:
             if type(arg) is Weak:
@@ -86,6 +91,10 @@ class Watcher:
 
     def cls(self, cls: Any) -> Any:
         return self._once(self.snapshot.watch_class, cls)
+
+    def class_of(self, obj: Any) -> Any:
+        self.reach(obj)  # only its type keeps the class alive
+        return self.cls(type(obj))
 
     def _once(self, watch: Callable[[Any], Any], obj: Any) -> Any:
         key = watch.__name__, id(obj)
@@ -139,7 +148,7 @@ def _namespace(w: Watcher, obj: Any) -> Any:
     getter = checks.inherited(type(obj), "__dict__")
     if type(getter) not in (types.GetSetDescriptorType, types.MemberDescriptorType):
         return None
-    return _all(w.cls(type(obj)), w.snapshot.watch_namespace(obj))
+    return _all(w.class_of(obj), w.snapshot.watch_namespace(obj))
 
 
 def _attribute(w: Watcher, obj: Any, name: str) -> Any:
@@ -149,7 +158,7 @@ def _attribute(w: Watcher, obj: Any, name: str) -> Any:
         return _NOTHING if is_stored else None
     if type(checks.inherited(kind, "__getattribute__")) is not types.WrapperDescriptorType:
         return None
-    return _all(w.cls(kind), w.snapshot.watch_field(obj, checks.inherited(kind, name)))
+    return _all(w.class_of(obj), w.snapshot.watch_field(obj, checks.inherited(kind, name)))
 
 
 def _field(w: Watcher, owner: type, name: str, obj: Any) -> Any:
@@ -164,10 +173,12 @@ def _class(w: Watcher, cls: Any, *details: Any) -> Any:
     return w.cls(cls)
 
 
-def _tables(w: Watcher, owner: dict[str, Any], tables: list[Any]) -> Any:
+def _tables(w: Watcher, owner: dict[str, Any], read: Callable[[], list[Any]]) -> Any:
+    version = w.table(owner)  # first, as another thread may replace a table
+    tables = read()
     if not all(type(table) in _DICTS for table in tables):
         return None
-    return _all(w.table(owner), *map(w.table, tables))
+    return _all(version, *map(w.table, tables))
 
 
 def _all(*found: Any) -> Any:
@@ -204,10 +215,10 @@ _CALLS: list[tuple[Any, Callable[..., Any]]] = [
     (list, _keys),
     (effects.instance_dict, _namespace),
     (effects.read_field, _field),
-    (modules.has_no_hooks, lambda w, owner: _tables(w, owner, modules.hook_tables(owner))),
+    (modules.has_no_hooks, lambda w, ns: _tables(w, ns, lambda: modules.hook_tables(ns))),
     (
         modules.has_no_global_hooks,
-        lambda w: _tables(w, modules.GLOBALS, modules.global_hook_tables()),
+        lambda w: _tables(w, modules.GLOBALS, modules.global_hook_tables),
     ),
 ]
 _CALL_RULES = {id(function): rule for function, rule in _CALLS}

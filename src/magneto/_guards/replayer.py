@@ -6,14 +6,14 @@ in for them, and they run again when it differs. What keeps changing is left out
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections import Counter
 from typing import Any, NamedTuple
 
 from magneto._guards import extension
 from magneto._guards.plan import Anchor, Plan
-from magneto._guards.reads import is_frozen
-from magneto._trace import checks
+from magneto._trace import checks, steps
 from magneto._trace.checks import MISS
 from magneto._trace.evaluate import Values, evaluate
 from magneto._trace.segment import Segment
@@ -76,9 +76,13 @@ class Replayer:
             if self._misses == SLOW_MISSES:
                 self._test = build_test(self.segment)
             return None
-        plan = Plan(self.segment, values, self._restless, self._adrift)
-        if self._blame(plan, values):
+        try:
             plan = Plan(self.segment, values, self._restless, self._adrift)
+            if self._blame(plan, values):
+                plan = Plan(self.segment, values, self._restless, self._adrift)
+        except checks.Unreadable:  # something has gone since it was checked
+            self._wasted_plans += 1
+            return self._learn
         if not self._is_current(plan, values, evaluate(self.segment, frames, result)):
             self._wasted_plans += 1
             return self._learn
@@ -89,7 +93,7 @@ class Replayer:
         if after is None:
             return False
         watched = (step for step in before if step in plan.groups or step in plan.watchers)
-        unsteady = [step for step in watched if not _is_same(before[step], after[step])]
+        unsteady = [step for step in watched if not _is_same(step, before[step], after[step])]
         self._restless.update(unsteady)
         self._adrift.update(unsteady)
         holding = (
@@ -136,11 +140,11 @@ class Replayer:
             memory = _Memory(plan.groups, {anchor: [] for anchor in snapshots}, snapshots, run)
         for anchor, watcher in plan.watchers.items():
             current, entries = anchor and values[anchor], memory.entries[anchor]
-            if any(e.snapshot.holds(current) for e in entries if _target(e) is current):
-                continue
-            others = [e for e in entries if _target(e) is not None and _target(e) is not current]
-            new = _Entry(watcher.snapshot, anchor and weakref.ref(current), watcher.found)
-            memory.entries[anchor] = entries = [*others, new]
+            if not any(e.snapshot.holds(current) for e in entries if _target(e) is current):
+                others = [e for e in entries if (t := _target(e)) is not None and t is not current]
+                new = _Entry(watcher.snapshot, anchor and weakref.ref(current), watcher.found)
+                memory.entries[anchor] = entries = [*others, new]
+            # Always, as two threads that learn at once may leave the two lists out of step.
             memory.snapshots[anchor][:] = [entry.snapshot for entry in entries]
         self._memory, self.run = memory, memory.run
         return memory.run
@@ -150,9 +154,10 @@ def _target(entry: _Entry) -> Any:
     return entry.anchor and entry.anchor()
 
 
-def _is_same(value: Any, again: Any) -> bool:
-    if value is again:
-        return True
-    if type(value) is list is type(again):  # the keys of a dict
-        value, again = tuple(value), tuple(again)
-    return is_frozen(value) and checks.same_value(again, value)
+def _is_same(step: Step, value: Any, again: Any) -> bool:
+    """An equal object will not do: the snapshot would have its address, and not hold it."""
+    if step.expression == steps.LENGTH:
+        return bool(value == again)
+    if step.expression == steps.CALL and step.args[0] is list:  # the keys of a dict
+        return len(value) == len(again) and all(map(operator.is_, value, again))
+    return value is again
