@@ -29,7 +29,7 @@ def test_programs_agree_with_eager(first):
 
 
 def test_programs_agree_with_eager_through_aot_autograd():
-    assert_compiled(check_seeds(range(120, 128), "aot_eager"))
+    assert_compiled(check_seeds(range(120, 144), "aot_eager"))
 
 
 @pytest.mark.slow

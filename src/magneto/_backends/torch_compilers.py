@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import GraphModule
 
-from magneto._backends import float_ops
+from magneto._backends import float_ops, inference_blocks
 from magneto._backends.aliases import merge_aliases, overlapping_groups
 from magneto._backends.attempt import Compiled, Compiler, current_attempt
 from magneto._backends.cuda_graphs import with_owned_results
@@ -58,6 +58,9 @@ class TorchCompiler:
         inputs = [describe(*pair) for pair in zip(placeholders(gm), example_inputs, strict=True)]
         if _must_run_uncompiled(gm, inputs):
             return gm.forward
+        if self._uses_aot and inference_blocks.entries(gm):
+            compiler = partial(self, example_inputs=example_inputs, **kwargs)
+            return inference_blocks.compile_without_blocks(compiler, gm, inputs)
 
         from magneto._torch.fake_inputs import FakeScope
 
