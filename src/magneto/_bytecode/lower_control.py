@@ -19,6 +19,10 @@ _ASYNC_FLAGS: Final = (
     inspect.CO_COROUTINE | inspect.CO_ITERABLE_COROUTINE | inspect.CO_ASYNC_GENERATOR
 )
 
+# From 3.15 an iterator on the stack has an index above it, with which CPython walks a sequence that
+# stands in for one. We always make the iterator, and then the index is NULL.
+_ITERATOR_SLOTS: Final = 2 if VERSION >= (3, 15) else 1
+
 
 # Jumps
 
@@ -85,9 +89,24 @@ def _jump_or_pop(when: bool) -> Lowering:
 LOWERINGS.update(JUMP_IF_TRUE_OR_POP=_jump_or_pop(True), JUMP_IF_FALSE_OR_POP=_jump_or_pop(False))
 
 
+@lowers("GET_ITER")
+def _get_iter(b: Builder, arg: int) -> None:
+    if VERSION < (3, 15):
+        b.apply(iter, 1)
+    else:
+        b.apply(statements.delegate_of if arg else iter, 1)
+        b.emit(ops.PUSH_NULL)
+
+
+@lowers("POP_ITER")
+def _pop_iter(b: Builder, arg: int) -> None:
+    for _ in range(_ITERATOR_SLOTS):
+        b.emit(ops.POP)
+
+
 @lowers("FOR_ITER")
 def _for_iter(b: Builder, arg: int) -> None:
-    b.emit(ops.COPY, 1)
+    b.emit(ops.COPY, _ITERATOR_SLOTS)
     b.apply(primitives.advance, 1)
     b.emit(ops.COPY, 1)
     if VERSION >= (3, 12):  # the target pops the item and the iterator
@@ -124,6 +143,11 @@ def _yield_value(b: Builder, arg: int) -> None:
     b.emit(ops.YIELD)
 
 
+@lowers("GET_YIELD_FROM_ITER")
+def _get_yield_from_iter(b: Builder, arg: int) -> None:
+    b.apply(statements.delegate_of, 1)
+
+
 @lowers("SEND")
 def _send(b: Builder, arg: int) -> None:
     b.delegation_exit = b.end + 2 * arg
@@ -142,7 +166,7 @@ def _emit_throw_delegation(b: Builder, done: int) -> None:
 
 def _resume_delegate(b: Builder, helper: Callable[..., Any], done: int) -> None:
     """[delegate, input] -> [delegate, output], going to `done` if the delegate returned."""
-    b.emit(ops.COPY, 2)
+    b.emit(ops.COPY, _ITERATOR_SLOTS + 1)
     b.emit(ops.SWAP, 2)
     b.apply(helper, 2)
     b.emit(ops.SPREAD, 2)
@@ -157,8 +181,8 @@ def _resume_delegate(b: Builder, helper: Callable[..., Any], done: int) -> None:
 
 @lowers("END_SEND")
 def _end_send(b: Builder, arg: int) -> None:
-    b.emit(ops.SWAP, 2)
-    b.emit(ops.POP)
+    b.emit(ops.SWAP, _ITERATOR_SLOTS + 1)
+    _pop_iter(b, 0)
 
 
 @lowers("INTRINSIC_STOPITERATION_ERROR")

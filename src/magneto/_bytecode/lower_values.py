@@ -14,6 +14,7 @@ from magneto._bytecode.opcodes import LOWERINGS, Lowering, lowering_of, lowers
 from magneto._bytecode.versions import VERSION
 
 _NULL_BELOW_CALLEE: Final = VERSION < (3, 13)
+_EAGER_IMPORT: Final = 2  # from 3.15, set on every import but those at the top level of a module
 
 
 def _emits(op: int) -> Lowering:
@@ -42,8 +43,6 @@ LOWERINGS.update(
     BUILD_TUPLE=_collects(primitives.build_tuple),
     COPY=_emits_with_argument(ops.COPY),
     FORMAT_WITH_SPEC=_applies(format, 2),
-    GET_ITER=_applies(iter, 1),
-    GET_YIELD_FROM_ITER=_applies(statements.delegate_of, 1),
     INTRINSIC_LIST_TO_TUPLE=_applies(tuple, 1),
     INTRINSIC_PREP_RERAISE_STAR=_applies(statements.regroup, 2),
     INTRINSIC_UNARY_POSITIVE=_applies(operator.pos, 1),
@@ -55,7 +54,6 @@ LOWERINGS.update(
     LOAD_SMALL_INT=_emits_with_argument(ops.CONST),
     MAKE_CELL=_emits_with_argument(ops.MAKE_CELL),
     POP_EXCEPT=_emits(ops.POP_HANDLED),
-    POP_ITER=_emits(ops.POP),
     POP_TOP=_emits(ops.POP),
     PREP_RERAISE_STAR=_applies(statements.regroup, 2),
     PUSH_EXC_INFO=_emits(ops.PUSH_HANDLED),
@@ -195,6 +193,11 @@ def _load_build_class(b: Builder, arg: int) -> None:
 
 @lowers("IMPORT_NAME")
 def _import_name(b: Builder, arg: int) -> None:
+    if VERSION >= (3, 15):
+        if not arg & _EAGER_IMPORT:
+            b.emit(ops.HAND_BACK, "an import that may be lazy")
+            return
+        arg >>= 2
     b.emit(ops.FUNCTION)
     b.apply(primitives.import_name, 3, b.names[arg])
 

@@ -30,7 +30,7 @@ _HANDED_BACK: Final = {
     "a type alias": "INTRINSIC_TYPEALIAS",
     "a template string": "BUILD_INTERPOLATION BUILD_TEMPLATE",
     "an instruction private to CPython": "CACHE ENTER_EXECUTOR EXIT_INIT_CHECK INTERPRETER_EXIT"
-    " INTRINSIC_1_INVALID INTRINSIC_2_INVALID RESERVED",
+    " INTRINSIC_1_INVALID INTRINSIC_2_INVALID RESERVED TRACE_RECORD",
 }
 HAND_BACK_REASONS: Final = {
     name: reason for reason, names in _HANDED_BACK.items() for name in names.split()

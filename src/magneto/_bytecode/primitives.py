@@ -6,6 +6,8 @@ identity; if not it interprets the body, so a body never needs the operation tha
 
 from __future__ import annotations
 
+import builtins
+import types
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, Final
@@ -19,7 +21,14 @@ IMMUTABLE_TYPE_FLAG: Final = 1 << 8
 MATCH_SELF_FLAG: Final = 1 << 22
 LIST_OR_TUPLE_FLAGS: Final = 1 << 25 | 1 << 26
 
+# Both are None before 3.15.
+FROZENDICT: Final[Any] = getattr(builtins, "frozendict", None) if VERSION >= (3, 15) else None
+LAZY_IMPORT: Final[Any] = getattr(types, "LazyImportType", None)
+ANY_DICT: Final[tuple[Any, ...]] = (dict, FROZENDICT) if FROZENDICT else (dict,)
+FROZEN_TABLES: Final = (frozenset, *ANY_DICT[1:])
+
 _COUNTS_EXCESS_VALUES: Final = VERSION >= (3, 14)
+_BLAMES_ONLY_MISSING_KEYS: Final = VERSION >= (3, 15)
 
 
 def build_tuple(*items: Any) -> tuple[Any, ...]:
@@ -44,14 +53,14 @@ def build_string(*parts: str) -> str:
 
 
 def load_global(function: Any, name: str) -> Any:
-    try:
-        return function.__globals__[name]
-    except KeyError:
-        pass
-    try:
-        return function.__builtins__[name]
-    except KeyError:
-        pass
+    for scope in (function.__globals__, function.__builtins__):
+        try:
+            value = scope[name]
+        except KeyError:
+            continue
+        if type(value) is LAZY_IMPORT:
+            value = function.__globals__[name] = value.resolve()
+        return value
     raise _undefined(name)
 
 
@@ -148,8 +157,8 @@ def call_with(callee: Any, args: Any, kwargs: Any = None) -> Any:
 
 
 def update_dict(target: dict[Any, Any], mapping: Any) -> None:
-    if _is_plain_dict(mapping):
-        for key, value in dict.items(mapping):
+    if base := _storage_class(mapping):
+        for key, value in base.items(mapping):
             target[key] = value
         return
     try:
@@ -157,13 +166,14 @@ def update_dict(target: dict[Any, Any], mapping: Any) -> None:
             target[key] = mapping[key]
         return
     except AttributeError:
-        pass
+        if _BLAMES_ONLY_MISSING_KEYS and hasattr(mapping, "keys"):
+            raise
     raise TypeError(f"'{type_name(type(mapping))}' object is not a mapping")
 
 
 def merge_keywords(target: dict[Any, Any], mapping: Any, callee: Any) -> None:
-    if _is_plain_dict(mapping):
-        for key, value in dict.items(mapping):
+    if base := _storage_class(mapping):
+        for key, value in base.items(mapping):
             if key in target:
                 raise _repeated_keyword(callee, key)
             target[key] = value
@@ -175,15 +185,19 @@ def merge_keywords(target: dict[Any, Any], mapping: Any, callee: Any) -> None:
             target[key] = mapping[key]
         return
     except AttributeError:
-        pass
-    kind = type_name(type(mapping))
-    raise TypeError(f"{_callee_name(callee)} argument after ** must be a mapping, not {kind}")
+        if _BLAMES_ONLY_MISSING_KEYS and hasattr(mapping, "keys"):
+            raise
+    culprit = "Value" if VERSION >= (3, 15) else f"{_callee_name(callee)} argument"
+    raise TypeError(f"{culprit} after ** must be a mapping, not {type_name(type(mapping))}")
 
 
-def _is_plain_dict(mapping: Any) -> bool:
-    """CPython reads such a mapping's storage, whatever its `keys` and `__getitem__` do."""
+def _storage_class(mapping: Any) -> Any:
+    """The kind of dict whose storage CPython reads, whatever `keys` and `__getitem__` do."""
     kind = type(mapping)
-    return kind is dict or (issubclass(kind, dict) and kind.__iter__ is dict.__iter__)
+    for base in ANY_DICT:
+        if kind is base or (issubclass(kind, base) and kind.__iter__ is base.__iter__):
+            return base
+    return None
 
 
 def _repeated_keyword(callee: Any, key: Any) -> TypeError:

@@ -158,6 +158,8 @@ def match_class(
     subject: Any, cls: Any, keywords: tuple[str, ...], positionals: int
 ) -> tuple[Any, ...] | None:
     if not isinstance(cls, type):
+        if VERSION >= (3, 15):
+            raise TypeError("class pattern must refer to a class")
         noun = "a class" if VERSION >= (3, 12) else "a type"
         raise TypeError(f"called match pattern must be {noun}")
     if not isinstance(subject, cls):

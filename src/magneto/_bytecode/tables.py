@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple
 
 def _cache_bytes() -> list[int]:
     entries: Any = getattr(opcode, "_inline_cache_entries", {})
-    if isinstance(entries, dict):
+    if not isinstance(entries, list):
         entries = [entries.get(name, 0) for name in opcode.opname[:256]]
     return [2 * count for count in entries]
 

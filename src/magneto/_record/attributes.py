@@ -9,7 +9,7 @@ import threading
 import types
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from magneto._record import fields, pure, sequences, stops, tables
+from magneto._record import fields, lazy_imports, pure, sequences, stops, tables
 from magneto._record.facts import C_METHOD_TYPES, is_immutable_class
 from magneto._record.polyfills import protocols
 from magneto._record.registry import GETTERS, SETTERS
@@ -132,6 +132,7 @@ def _find_on_instance(r: Recorder, obj: Value, cls: type, name: str) -> Any:
 
 
 def _find_in_module(r: Recorder, module: Value, cls: type, name: str) -> Any:
+    lazy_imports.settle_attribute(r, module, name)
     if type(module) is Constant and callable(found := vars(module.real).get(name)):
         return Constant(found)
     if found := _find_on_instance(r, module, cls, name):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from magneto._bytecode.instructions import NULL
+from magneto._bytecode.primitives import FROZEN_TABLES
 from magneto._record import generators
 from magneto._record.cursors import Cursor
 from magneto._record.sequences import Items
@@ -121,7 +122,7 @@ class Builder:
         elif isinstance(content, Cursor):
             maker, *args = content.recipe()
         operands = list(map(self.operand, args))
-        if maker is frozenset or any(type(arg.content) is Table for arg in args):
+        if maker in FROZEN_TABLES or any(type(arg.content) is Table for arg in args):
             self._fill_pending()  # it hashes its parts, or counts them
         if value in self._built:
             return None

@@ -16,6 +16,7 @@ _FAMILIES = [
     "handlers.conversions",
     "handlers.lists",
     "handlers.dicts",
+    "handlers.frozendicts",
     "handlers.sets",
     "handlers.iteration",
     "handlers.exceptions",

@@ -7,7 +7,7 @@ import sys
 from types import CellType, FunctionType, ModuleType
 
 from magneto._bytecode import primitives
-from magneto._record import attributes, fields, sequences, settling, stops, tables
+from magneto._record import attributes, fields, lazy_imports, sequences, settling, stops, tables
 from magneto._record.handlers.iteration import listed
 from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
@@ -66,6 +66,7 @@ def _load_global(r: Recorder, function: Value, name: Value, /) -> Value:
     if type(scope) is Constant:
         return Constant(primitives.load_global(function.real, name.real))
     key = r.pin(name)
+    lazy_imports.settle_global(r, function, name)
     return (
         tables.find_name(r, tables.model(r, scope), key)
         or tables.find_name(r, tables.model(r, namespace(r, function, "__builtins__")), key)

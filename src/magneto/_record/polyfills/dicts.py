@@ -8,7 +8,7 @@ import types
 from collections import OrderedDict, defaultdict
 from typing import Any
 
-from magneto._bytecode.primitives import claims_iteration
+from magneto._bytecode.primitives import ANY_DICT, claims_iteration
 from magneto._record.polyfills.protocols import call_natively
 from magneto._record.registry import methods, replaces
 
@@ -133,7 +133,7 @@ def _fromkeys(cls: Any, keys: Any, value: Any = None, /) -> Any:
 
 @replaces(dict.__or__)
 def _merged(left: dict[Any, Any], right: Any, /) -> Any:
-    return {**left, **right} if isinstance(right, dict) else NotImplemented
+    return {**left, **right} if isinstance(right, ANY_DICT) else NotImplemented
 
 
 @replaces(dict.__ror__)
@@ -184,7 +184,7 @@ def _ordered_unequal(left: Any, right: Any, /) -> Any:
 
 @replaces(OrderedDict.__or__)
 def _merged_ordered(left: Any, right: Any, /) -> Any:
-    if not isinstance(right, dict):
+    if not isinstance(right, ANY_DICT):
         return NotImplemented
     return OrderedDict.__ior__(type(left)(left), right)
 
