@@ -32,9 +32,9 @@ def leaf():
     return torch.ones(2, requires_grad=True)
 
 
-def test_an_input_of_an_unused_result_gets_a_zero_gradient():
+def test_an_unused_result_that_is_written_in_place_gives_a_zero_gradient():
     def function(a, b):
-        return a.sin(), b.sin()
+        return a.sin(), b.sin().mul_(2)
 
     def gradient(call):
         a, b = leaf(), leaf()
@@ -235,7 +235,7 @@ def under_a_dispatch_mode(function, x):
     [
         under_a_dispatch_mode,
         lambda function, x: torch.vmap(function)(x),
-        lambda function, x: torch.jit.trace(lambda x: function(x), x, check_trace=False)(x),
+        lambda function, x: torch.jit._trace.trace(lambda x: function(x), x, check_trace=False)(x),
     ],
     ids=["dispatch_mode", "vmap", "jit_trace"],
 )

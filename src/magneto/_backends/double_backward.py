@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from magneto._backends.inputs import GraphInput
 from magneto._backends.isolation import RandomState, autocast_state
+from magneto._backends.unused_gradients import Reach
 from magneto._backends.variants import SavedGraph
 from magneto._torch.autograd_state import backward_keeps_graph, compiled_backward_node, versions_of
 from magneto._torch.storages import storage_id
@@ -23,6 +25,7 @@ def with_double_backward(
 ) -> Callable[..., Sequence[Any]]:
     positions = [index for index, item in enumerate(inputs) if isinstance(item.example, Tensor)]
     rerun = _Rerun(graph, positions, writes=any(item.written for item in inputs))
+    reach = Reach(graph.graph, positions)
     own_results: list[int] | None = None
 
     def run(*args: Any) -> Sequence[Any]:
@@ -40,6 +43,8 @@ def with_double_backward(
         if node is not None:
             slots = {outputs[i].output_nr: i for i in own_results if outputs[i].grad_fn is node}
             node.register_hook(_Hook(rerun, args, versions, slots))
+            if reach.is_partial:
+                node.register_hook(partial(reach.drop_unreached, slots))
         return outputs
 
     return run

@@ -32,7 +32,7 @@ class SavedGraph:
     """A graph as it was before a backend could change it."""
 
     def __init__(self, gm: GraphModule) -> None:
-        self._graph = copy.deepcopy(gm.graph)
+        self.graph = copy.deepcopy(gm.graph)
         self._attributes = {
             node.target: _attribute(gm, node.target)
             for node in gm.graph.nodes
@@ -40,7 +40,7 @@ class SavedGraph:
         }
 
     def rebuild(self) -> GraphModule:
-        return GraphModule(self._attributes, copy.deepcopy(self._graph))
+        return GraphModule(self._attributes, copy.deepcopy(self.graph))
 
     @cached_property
     def forward(self) -> Compiled:
