@@ -207,7 +207,7 @@ def test_container_protocols(net):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_script_module():
-    scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+    scripted = torch.jit._script.script(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
     compiled = jit(scripted)
     assert isinstance(compiled, torch.jit.ScriptModule) and len(compiled) == 2
     assert list(compiled.state_dict()) == list(scripted.state_dict())

@@ -565,7 +565,7 @@ def profiler_labels(self, x):
         return self.fc(x)
 
 
-@torch.jit.script
+@torch.jit._script.script
 def _scripted(x: torch.Tensor, power: float = 2.0):
     return x * torch.tanh(F.softplus(x)) ** power
 

@@ -62,7 +62,7 @@ def test_a_script_function_follows_later_changes_to_what_it_calls():
     def _helper(x):
         return x + 1
 
-    @torch.jit.script
+    @torch.jit._script.script
     def scripted(x):
         return _helper(x)
 
@@ -90,7 +90,7 @@ def test_a_warning_from_cpp_names_another_line_and_may_not_repeat(backend, on_re
 
 
 def test_an_error_in_a_script_function_has_pythons_type():
-    @torch.jit.script
+    @torch.jit._script.script
     def scripted(x):
         assert x.dim() == 2
         return x

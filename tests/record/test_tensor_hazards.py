@@ -308,7 +308,7 @@ def test_warnings_from_torchs_python_come_on_every_call(backend):
 
 
 def test_a_script_function_that_converts_its_argument_runs_as_a_script():
-    @torch.jit.script
+    @torch.jit._script.script
     def scale(x: torch.Tensor, factor: float):
         return x * factor
 

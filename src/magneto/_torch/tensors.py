@@ -33,6 +33,8 @@ pack_padded = torch._pack_padded_sequence
 pad_packed = torch._pad_packed_sequence
 default_device_type = _C._get_default_device
 DEFAULT_SETUP_CONTEXT = inspect.getattr_static(torch.autograd.Function, "setup_context")
+_APPLY = inspect.getattr_static(torch.autograd.Function, "apply")
+APPLY_FUNCTION = getattr(_APPLY, "__func__", _APPLY)  # newer releases have it in C
 
 _NAMESPACES = (_C._nn, _C._linalg, _C._fft, _C._special)  # type: ignore[attr-defined]
 _NAMES_OF_EFFECTS = frozenset({"warn", "any"})

@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 
-@handles(torch.autograd.Function.apply.__func__)  # type: ignore[attr-defined]
+@handles(tensors.APPLY_FUNCTION)
 def _apply_function(r: Recorder, cls: Value, /, *args: Value) -> Result:
     operands = [inputs.inspect(r, a) for a in args if issubclass(r.type_of(a), torch.Tensor)]
     differentiable = torch.is_grad_enabled() and any(t.real.requires_grad for t in operands)
