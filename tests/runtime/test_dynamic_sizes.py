@@ -186,3 +186,16 @@ def test_compiled_generate_stops_recording():
     now = magneto.stats(compiled)
     assert (now.graphs, now.recordings) == (settled.graphs, settled.recordings)
     assert now.graph_runs >= settled.graph_runs + 12
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_item_as_an_index_stays_in_the_graph(dynamic):
+    def fn(x, chosen):
+        y = x.cumsum(0)
+        return y[chosen.item()], y[None, ..., chosen.item() - 1]
+
+    compiled = magneto.compile(fn, backend="aot_eager", dynamic=dynamic, fullgraph=True)
+    for chosen in (1, 2, -1):
+        args = torch.randn(4, 3), torch.tensor(chosen)
+        assert_same(compiled(*args), fn(*args))
+    assert (magneto.stats(compiled).recordings, magneto.stats(compiled).graph_runs) == (1, 2)

@@ -19,7 +19,7 @@ _MOVE_OUT = "Move it out of the compiled function."
 TENSOR_VALUE = Reason(
     "tensor-value",
     "Python needs a value that is known only once the graph has run ({})",
-    "Keep the decision in tensors, with torch.where or torch.cond.",
+    "Keep the decision in tensors, with torch.where.",
     inspects_stack=False,
 )
 VALUE_DEPENDENT = Reason(

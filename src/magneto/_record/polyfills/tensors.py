@@ -74,7 +74,8 @@ class IdleLabel(contextlib.ContextDecorator):
 
 
 def index_by_number(method: Any, tensor: Any, dim: int, number: Any, *rest: Any) -> Any:
-    return method(torch.select(tensor, dim, number.item()), *rest)
+    position = number if type(number) is int else number.item()
+    return method(torch.select(tensor, dim, position), *rest)
 
 
 def call_with_tuple(function: Any, items: Any) -> Any:
@@ -162,33 +163,3 @@ def _sweep(function: Any, parts: Any, states: Any, settings: Any, backward: bool
         states = [torch.cat([new, old[:, size:]], 1) for new, old in zip(live, states, strict=True)]
         outputs.append((output.flip(0) if backward else output).flatten(0, 1))
     return torch.cat(outputs[::-1] if backward else outputs), states
-
-
-class _IdleContext:
-    """The `ctx` of a custom function whose backward will never run."""
-
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
-
-    def save_for_backward(self, *tensors: Any) -> None:
-        pass
-
-    save_for_forward = mark_dirty = mark_non_differentiable = set_materialize_grads = (
-        save_for_backward
-    )
-
-
-def apply_forward_only(cls: Any, takes_context: bool, args: tuple[Any, ...]) -> Any:
-    wanted = tuple([isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args])
-    context = _IdleContext(wanted)
-    with torch.no_grad():
-        result = cls.forward(context, *args) if takes_context else cls.forward(*args)
-        if not takes_context:
-            cls.setup_context(context, args, result)
-    if isinstance(result, tuple):
-        return tuple([_without_history(item) for item in result])
-    return _without_history(result)
-
-
-def _without_history(result: Any) -> Any:
-    return result.detach() if isinstance(result, torch.Tensor) and result.requires_grad else result

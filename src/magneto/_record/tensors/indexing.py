@@ -1,4 +1,4 @@
-"""A 0-d tensor as an index. It gives a view, as an int does, which only `select` can compile."""
+"""A 0-d tensor, or its item, as an index. It gives a view, which only `select` can compile."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from magneto._record.polyfills import tensors as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.tensors import inputs, operations
 from magneto._record.tensors.operations import Arguments, Keywords, special
-from magneto._record.values import Constant, Result
+from magneto._record.values import Constant, Late, Made, Result, Value
 
 _BASIC = (int, slice, type(None), type(...))
 
@@ -21,13 +21,23 @@ def _is_number(item: Any) -> bool:
     return is_plain and item.dtype in (torch.int64, torch.int32)
 
 
+def _is_item(value: Value) -> bool:
+    return type(value) is Late and type(value.real) is int
+
+
+def _is_unknown_tensor(r: Recorder, value: Value) -> bool:
+    return r.type_of(value) is torch.Tensor and not operations.is_known(r, inputs.inspect(r, value))
+
+
 @special("__getitem__ __setitem__")
 def _index(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Result | None:
     if len(args) < 2 or kwargs or r.hints.concrete:
         return None
     tensor, index, *assigned = args
     items = index.real if type(index.real) is tuple else (index.real,)
-    if not any(map(_is_number, items)) or sum(item is ... for item in items) > 1:
+    parts = (index, *index.args) if type(index) is Made else (index,)
+    has_item = any(map(_is_item, parts))
+    if not (has_item or any(map(_is_number, items))) or sum(item is ... for item in items) > 1:
         return None
     if not all(type(item) in _BASIC or _is_number(item) for item in items):
         return None
@@ -36,9 +46,7 @@ def _index(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Resul
     skipped = len(shape) - sum(item is not None and item is not ... for item in items)
     dim = 0
     for position, value in enumerate(values if skipped >= 0 else ()):
-        if r.type_of(value) is torch.Tensor and not operations.is_known(
-            r, inputs.inspect(r, value)
-        ):
+        if _is_item(value) or _is_unknown_tensor(r, value):
             if not -shape[dim] <= int(value.real) < shape[dim]:
                 break  # the operation itself has the error
             rest = sequences.new_tuple(values[:position] + values[position + 1 :])
