@@ -19,6 +19,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ WAYS = ("eager", "forward", "whole", "static", "torch")
 NEW_TOKENS = 64
 
 
-def measure(way: str, device: str, layers: int | None) -> dict[str, Any]:
+def prepare(way: str, device: str, layers: int | None) -> tuple[Callable[[], Any], Any]:
+    """One request made in the given way, and eager's answer to it."""
     model, _ = zoo.load("llama", device)
     if layers:
         model.config.num_hidden_layers = layers
@@ -50,15 +52,19 @@ def measure(way: str, device: str, layers: int | None) -> dict[str, Any]:
         generate = magneto.compile(model, mode="reduce-overhead").generate
     elif way == "torch":
         model.forward = torch.compile(model.forward, mode="reduce-overhead", fullgraph=True)
+    return lambda: generate(ids, **settings).cpu(), want.cpu()
+
+
+def measure(request: Callable[[], Any], want: Any) -> dict[str, Any]:
     seconds = []
     for _ in range(8):
         start = time.perf_counter()
-        got = generate(ids, **settings).cpu()
+        got = request()
         seconds.append(time.perf_counter() - start)
     return {
         "tokens_per_s": round(NEW_TOKENS / statistics.median(seconds[3:]), 1),
         "first_s": round(seconds[0], 1),
-        "same_tokens": torch.equal(got, want.cpu()),
+        "same_tokens": torch.equal(got, want),
         "graphs": magneto.stats().graphs,
     }
 
@@ -70,7 +76,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int)
     args = parser.parse_args()
     if "," not in args.ways:
-        print(json.dumps({"way": args.ways, **measure(args.ways, args.device, args.layers)}))
+        figures = measure(*prepare(args.ways, args.device, args.layers))
+        print(json.dumps({"way": args.ways, **figures}))
         return
     for way in args.ways.split(","):
         subprocess.run([sys.executable, *sys.argv, "--ways", way], check=True)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from backend_helpers import Counting, assert_same, call, compile_fn, described, graph_of
 from torch.autograd import forward_ad
 
+import magneto
 from magneto._backends import NeedsConcreteValues, resolve
 
 both = pytest.mark.parametrize(
@@ -161,3 +162,25 @@ def test_a_need_for_values_is_told_apart(backend, fn):
 def test_other_failures_are_raised_as_they_are():
     with pytest.raises(RuntimeError, match="invalid for input"):
         compile_fn("aot_eager", lambda x: (x.view(7),), torch.ones(4))
+
+
+def test_graphs_that_aot_autograd_refuses_run_as_they_are():
+    def masked_write(x):
+        x[x > 0] *= 2
+        return x + 1
+
+    def stale_piece(x):
+        x = x * 1
+        piece = x.unbind()[0]
+        x.mul_(2)
+        return x, piece
+
+    cases = [
+        (masked_write, lambda: torch.ones(1, 3).expand(2, 3)),
+        (stale_piece, lambda: torch.ones(2, 3, requires_grad=True)),
+    ]
+    for fn, make in cases:
+        compiled = magneto.compile(fn, backend="aot_eager")
+        for _ in range(2):
+            assert torch.equal(compiled(make())[0], fn(make())[0])
+        assert magneto.stats(compiled).graph_runs == 1

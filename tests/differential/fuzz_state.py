@@ -45,7 +45,10 @@ def flatten(roots):
 
 
 def _autograd(tensor):
-    return tensor.requires_grad, tensor.is_leaf, tensor.is_inference()
+    try:
+        return tensor.requires_grad, tensor.is_leaf, tensor.is_inference()
+    except RuntimeError:  # a piece from `unbind` whose base was written since
+        return "stale view"
 
 
 def _is_lazy(obj):

@@ -188,7 +188,7 @@ def test_compiled_generate_stops_recording():
     assert now.graph_runs >= settled.graph_runs + 12
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [None, True])
 def test_an_item_as_an_index_stays_in_the_graph(dynamic):
     def fn(x, chosen):
         y = x.cumsum(0)

@@ -34,6 +34,7 @@ from magneto._torch.autograd_state import (
     saved_tensor_hooks_are_active,
     sets_grad_mode,
 )
+from magneto._torch.compile_errors import returns_stale_view
 from magneto._torch.inductor import compile_inductor, inductor_settings, setting_in_force
 from magneto._torch.storages import storage_groups
 
@@ -150,7 +151,12 @@ class TorchCompiler:
             aot_repairs.differentiable_lstm(saved is not None),
             aot_repairs.unwatched_first_run(),
         ):
-            compiled = self._compile(gm, examples, fakes, scope, **kwargs)
+            try:
+                compiled = self._compile(gm, examples, fakes, scope, **kwargs)
+            except Exception as error:
+                if saved is None or not returns_stale_view(error):
+                    raise
+                return saved.forward
         if saved is not None:
             compiled = with_double_backward(compiled, saved, inputs)
         if any(getattr(fake, "is_cuda", False) for fake in fakes) and self._replays(**kwargs):
@@ -215,6 +221,8 @@ class Inductor(TorchCompiler):
 def _must_run_uncompiled(gm: GraphModule, inputs: Sequence[GraphInput]) -> bool:
     if saved_tensor_hooks_are_active() or forward_ad_is_active():
         return True
+    if any(described.written and _is_expanded(described.example) for described in inputs):
+        return True
     # How a write reaches an alias's gradient depends on how each view was made, which neither
     # the inputs' descriptions nor the guards say.
     if _may_record_history(gm) and any(
@@ -225,6 +233,13 @@ def _must_run_uncompiled(gm: GraphModule, inputs: Sequence[GraphInput]) -> bool:
     return any(
         len({inputs[index].example.dtype for index in group}) > 1
         for group in overlapping_groups(inputs)
+    )
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    """Compiled code writes a whole input back with `copy_`, which refuses such a one."""
+    return tensor.layout is torch.strided and any(
+        stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
     )
 
 

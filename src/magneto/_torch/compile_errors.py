@@ -1,4 +1,4 @@
-"""Recognises the errors with which PyTorch's compilers ask for the values in a tensor."""
+"""Recognises the errors with which PyTorch's compilers refuse a graph that eager can run."""
 
 from __future__ import annotations
 
@@ -35,6 +35,11 @@ def asks_for_values(error: BaseException) -> bool:
         isinstance(cause, kinds) or any(text in _headline(cause) for text in _VALUE_ERROR_TEXTS)
         for cause in _causes(error)
     )
+
+
+def returns_stale_view(error: BaseException) -> bool:
+    """A piece from `unbind` or `split` whose base was written. Eager objects only to its use."""
+    return any("returns multiple views" in _headline(cause) for cause in _causes(error))
 
 
 def _headline(error: BaseException) -> str:
