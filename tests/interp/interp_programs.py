@@ -613,6 +613,23 @@ def needs_cpython(log):
     return inspects_locals(1)[0], coroutine.__qualname__
 
 
+class BadIterable:
+    def __iter__(self):
+        raise KeyError("no iterator")
+
+
+class BadMapping:
+    def keys(self):
+        raise AttributeError("no keys")
+
+
+@program
+def errors_before_a_loop_starts(log):
+    number, bad = 1, BadIterable()
+    attempt(log, lambda: list(n for n in number), lambda: list(n for n in bad))
+    attempt(log, lambda: {**BadMapping()}, lambda: echo(**BadMapping()))
+
+
 def _wide_program():
     """Has too many variables, constants and instructions for one-byte arguments."""
     assignments = "".join(f"        v{i} = {i + 1000}\n" for i in range(270))

@@ -30,6 +30,7 @@ class Builder:
         self.offset: int | None = None  # cleared by the first instruction emitted for it
         self.end = 0  # the next one's offset, from which jumps are measured
 
+        self.first_visible = 0
         self.keyword_names: tuple[str, ...] = ()
         self.delegation_exit: int | None = None  # set inside the loop of a `yield from`
         self.delegating_yields: list[int] = []
@@ -99,4 +100,4 @@ class Builder:
             # The delegation does the work of CPython's own handler for this instruction.
             outer = instructions[index - 1].handler
             instructions[index] = instructions[index]._replace(handler=outer)
-        return Routine(self.code, instructions, self.slot_names)
+        return Routine(self.code, instructions, self.slot_names, self.first_visible)

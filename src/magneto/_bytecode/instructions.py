@@ -78,6 +78,7 @@ class Routine:
     code: CodeType
     instructions: list[Instruction]
     slot_names: tuple[str, ...]
+    first_visible: int  # a generator's frame is in no traceback before its START
     live_slots: list[frozenset[int]] | None = field(default=None, repr=False)
 
     def line(self, pc: int) -> int:

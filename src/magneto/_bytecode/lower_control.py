@@ -133,6 +133,7 @@ def _return_generator(b: Builder, arg: int) -> None:
     if b.code.co_flags & _ASYNC_FLAGS:
         b.emit(ops.HAND_BACK, "asynchronous code")
     else:
+        b.first_visible = len(b.instructions)
         b.emit(ops.START)
 
 

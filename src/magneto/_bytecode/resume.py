@@ -15,7 +15,7 @@ from types import CodeType, FunctionType
 from typing import Any, Final, NamedTuple
 from weakref import WeakKeyDictionary
 
-from magneto._bytecode.instructions import NO_EXCEPTION, NULL, Routine
+from magneto._bytecode.instructions import NO_EXCEPTION, NULL, START, Routine
 from magneto._bytecode.tables import (
     Protected,
     assemble,
@@ -195,15 +195,15 @@ def _restore(routine: Routine, shape: _Shape) -> bytes:
 
 
 def _enter(routine: Routine, shape: _Shape) -> bytes:
-    resume = assemble("RESUME")
+    resume = assemble("RESUME") if shape.pc >= routine.first_visible else b""
     if shape.throws:
         helper = assemble("LOAD_CONST", len(routine.code.co_consts))
         return resume + helper + assemble("CONTAINS_OP")
-    offset = routine.instructions[shape.pc].offset
+    op, *_, offset = routine.instructions[shape.pc]
     assert offset is not None, "CPython cannot start in the middle of an instruction"
     # A frame becomes visible at its first RESUME, which must not come before its cells are made or
     # it has turned into a generator.
-    if offset < 2 * routine.code.co_code[::2].find(opcode.opmap["RESUME"]):
+    if op == START or offset < 2 * routine.code.co_code[::2].find(opcode.opmap["RESUME"]):
         resume = b""
     return resume + assemble("JUMP_FORWARD", offset // 2 + 1)
 

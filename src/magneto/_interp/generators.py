@@ -21,7 +21,12 @@ from magneto._interp.standins import drop_entries
 RUNNING: Final = Marker("RUNNING")  # its frame is on an interpreter's stack
 FINISHED: Final = Marker("FINISHED")
 NATIVE: Final = Marker("NATIVE")  # `slots` holds just the native generator
-_WHILE_RUNNING: Final = {"gi_running": True, "gi_suspended": False, "gi_yieldfrom": None}
+_WHILE_RUNNING: Final = {
+    "gi_running": True,
+    "gi_state": "GEN_RUNNING",
+    "gi_suspended": False,
+    "gi_yieldfrom": None,
+}
 
 
 class GeneratorState:

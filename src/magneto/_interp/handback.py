@@ -18,6 +18,7 @@ from magneto._interp.standins import (
     call_from,
     drop_entries,
     exact_place_of,
+    is_hidden,
     outermost_filename,
     place_of,
     set_context,
@@ -57,7 +58,7 @@ def finish_top_frame(frames: list[Frame[Any]], result: Any = NULL, thrown: Any =
     del result
     places, handled = _places(frames), _handled(frames)
     state = state_of(frame.generator)
-    visible = place_of(frame.routine, frame.pc) is not None
+    hidden = is_hidden(frame.routine.code)
     try:
         if frame.thrown is not NULL:  # a generator that is about to be entered by `throw`
             native = native_generator(frame)
@@ -94,7 +95,7 @@ def finish_top_frame(frames: list[Frame[Any]], result: Any = NULL, thrown: Any =
         if state is not None:
             state.position, state.slots = FINISHED, ()
         drop_entries(error, 1)
-        if not visible and outermost_filename(error) == frame.routine.code.co_filename:
+        if hidden and outermost_filename(error) == frame.routine.code.co_filename:
             drop_entries(error, 1)
         raise
     finally:

@@ -47,7 +47,7 @@ def is_hidden(code: CodeType) -> bool:
 
 def place_of(routine: Routine, pc: int) -> Place | None:
     code = routine.code
-    if is_hidden(code):
+    if is_hidden(code) or pc < routine.first_visible:
         return None
     line = routine.instructions[pc].line
     return Place(code.co_filename, code.co_name, code.co_qualname, line, code.co_firstlineno)

@@ -226,8 +226,9 @@ def _generator_getter(name: str) -> Any:
     return lambda r, generator: r.run(protocols.generator_attribute, generator, Constant(name))
 
 
-for _name in ("gi_running", "gi_suspended", "gi_yieldfrom", "gi_frame", "gi_code"):
-    gets(vars(types.GeneratorType)[_name])(_generator_getter(_name))
+for _name, _getter in vars(types.GeneratorType).items():
+    if _name.startswith("gi_"):
+        gets(_getter)(_generator_getter(_name))
 
 
 @handles(proxies.attribute)
