@@ -47,14 +47,15 @@ def is_hidden(code: CodeType) -> bool:
 
 def place_of(routine: Routine, pc: int) -> Place | None:
     code = routine.code
-    if is_hidden(code) or pc < routine.first_visible:
+    if is_hidden(code):
         return None
     line = routine.instructions[pc].line
     return Place(code.co_filename, code.co_name, code.co_qualname, line, code.co_firstlineno)
 
 
 def exact_place_of(routine: Routine, pc: int) -> Place | None:
-    place = place_of(routine, pc)
+    """For a traceback."""
+    place = place_of(routine, pc) if pc >= routine.first_visible else None
     return place and place._replace(span=span_of(routine, pc))
 
 
