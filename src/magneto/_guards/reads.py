@@ -161,6 +161,10 @@ def _attribute(w: Watcher, obj: Any, name: str) -> Any:
     return _all(w.class_of(obj), w.snapshot.watch_field(obj, checks.inherited(kind, name)))
 
 
+def _globals(w: Watcher, function: Any) -> Any:
+    return _attribute(w, function, "__globals__")
+
+
 def _field(w: Watcher, owner: type, name: str, obj: Any) -> Any:
     return _all(w.cls(owner), w.snapshot.watch_field(obj, checks.namespace_of(owner).get(name)))
 
@@ -173,12 +177,24 @@ def _class(w: Watcher, cls: Any, *details: Any) -> Any:
     return w.cls(cls)
 
 
+def _subclass(w: Watcher, base: Any, cls: Any) -> Any:
+    return w.cls(cls)
+
+
 def _tables(w: Watcher, owner: dict[str, Any], read: Callable[[], list[Any]]) -> Any:
     version = w.table(owner)  # first, as another thread may replace a table
     tables = read()
     if not all(type(table) in _DICTS for table in tables):
         return None
     return _all(version, *map(w.table, tables))
+
+
+def _hooks(w: Watcher, namespace: dict[str, Any]) -> Any:
+    return _tables(w, namespace, lambda: modules.hook_tables(namespace))
+
+
+def _global_hooks(w: Watcher, *operands: Any) -> Any:
+    return _tables(w, modules.GLOBALS, modules.global_hook_tables)
 
 
 def _all(*found: Any) -> Any:
@@ -201,24 +217,20 @@ _RULES: dict[str, Callable[..., Any]] = {
     steps.FALSE: _length,
     steps.NAMESPACE: _namespace,
     steps.ATTRIBUTE: _attribute,
-    steps.GLOBALS: lambda w, function: _attribute(w, function, "__globals__"),
+    steps.GLOBALS: _globals,
     steps.TENSOR_IS: _tensor,
 }
 
-_CALLS: list[tuple[Any, Callable[..., Any]]] = [
-    (checks.distinct, _identities),
-    (checks.inherited, _class),
-    (checks.has_flag, _class),
-    (type.__subclasscheck__, lambda w, base, cls: w.cls(cls)),
-    (checks.dict_item, _entry),
-    (dict.__contains__, _entry),
-    (list, _keys),
-    (effects.instance_dict, _namespace),
-    (effects.read_field, _field),
-    (modules.has_no_hooks, lambda w, ns: _tables(w, ns, lambda: modules.hook_tables(ns))),
-    (
-        modules.has_no_global_hooks,
-        lambda w: _tables(w, modules.GLOBALS, modules.global_hook_tables),
-    ),
-]
-_CALL_RULES = {id(function): rule for function, rule in _CALLS}
+_CALL_RULES: dict[int, Callable[..., Any]] = {
+    id(checks.distinct): _identities,
+    id(checks.inherited): _class,
+    id(checks.has_flag): _class,
+    id(type.__subclasscheck__): _subclass,
+    id(checks.dict_item): _entry,
+    id(dict.__contains__): _entry,
+    id(list): _keys,
+    id(effects.instance_dict): _namespace,
+    id(effects.read_field): _field,
+    id(modules.has_no_hooks): _hooks,
+    id(modules.has_no_global_hooks): _global_hooks,
+}

@@ -142,7 +142,8 @@ class Replayer:
             current, entries = anchor and values[anchor], memory.entries[anchor]
             if not any(e.snapshot.holds(current) for e in entries if _target(e) is current):
                 others = [e for e in entries if (t := _target(e)) is not None and t is not current]
-                new = _Entry(watcher.snapshot, anchor and weakref.ref(current), watcher.found)
+                ref = weakref.ref(current) if anchor else None
+                new = _Entry(watcher.snapshot, ref, watcher.found)
                 memory.entries[anchor] = entries = [*others, new]
             # Always, as two threads that learn at once may leave the two lists out of step.
             memory.snapshots[anchor][:] = [entry.snapshot for entry in entries]
