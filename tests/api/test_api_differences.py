@@ -173,7 +173,7 @@ def test_a_compile_shows_torchs_tracing_state_to_other_threads():
     from torch.fx import _symbolic_trace
 
     def tracing_state():
-        return _symbolic_trace._is_fx_tracing_flag, nn.Module.__call__ is usual_call
+        return _symbolic_trace.is_fx_tracing(), nn.Module.__call__ is usual_call
 
     @torch.library.custom_op("api_differences::probe", mutates_args=())
     def probe(x: torch.Tensor) -> torch.Tensor:
@@ -188,7 +188,8 @@ def test_a_compile_shows_torchs_tracing_state_to_other_threads():
 
     seen, usual_call, x = [], nn.Module.__call__, torch.ones(2)
     replaying(lambda x: probe(x), x, backend="aot_eager")(x)
-    assert tracing_state() == (False, True) and (True, False) in seen
+    flag_is_shared = hasattr(_symbolic_trace, "_is_fx_tracing_flag")  # later, each thread has one
+    assert tracing_state() == (False, True) and (flag_is_shared, False) in seen
 
 
 def test_a_pickled_compiled_method_loads_uncompiled():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from magneto._bytecode.decode import decode
@@ -17,7 +17,7 @@ from magneto._record import attributes, fields, sequences, stops, tables
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import operations
 from magneto._record.values import Constant, Handler, Input, Result, Value
-from magneto._torch import dispatch, tensors
+from magneto._torch import dispatch, modules, tensors
 from magneto._trace import steps
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ _NATIVE_NAMES = """
 """
 _NATIVE_PACKAGES = tuple(f"{name}." for name in _NATIVE_NAMES.split())
 _INLINED_ANYWAY = ("torch.cuda.amp.",)
+_DEPRECATION_WRAPPERS = "deprecated.__call__."  # in `warnings`, but around anyone's code
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _CLOSURE_HANDLERS: dict[int, Handler] = {}  # by the id of their code
 
@@ -53,6 +54,11 @@ def call_function(
         r.type_of(callee)
         r.pin(_field(r, callee, "__code__"))
         return handler(r, callee, args, kwargs)
+    if real.__code__.co_qualname.startswith(modules.DYNAMO_WRAPPERS):
+        r.type_of(callee)
+        r.pin(_field(r, callee, "__code__"))
+        if original := fields.read(r, _cells(r, callee)[0], CellType, "cell_contents"):
+            return r.call(original, args, kwargs)
     if tensors.is_python_function(real):
         r.pin(callee)
         try:
@@ -108,8 +114,10 @@ def _routine_of(r: Recorder, function: Value) -> tuple[Value, Routine]:
     if function.content is None:
         real = function.real
         package = f"{real.__globals__.get('__name__')}."
+        only_warns = real.__code__.co_qualname.startswith(_DEPRECATION_WRAPPERS)
+        inlined = only_warns or package.startswith(_INLINED_ANYWAY)
         if (
-            (package.startswith(_NATIVE_PACKAGES) and not package.startswith(_INLINED_ANYWAY))
+            (package.startswith(_NATIVE_PACKAGES) and not inlined)
             or real.__code__.co_flags & _ASYNCHRONOUS
             or type(real.__globals__) is not dict
         ):

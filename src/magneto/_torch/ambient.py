@@ -226,6 +226,8 @@ FIXED_ANSWERS: list[tuple[Any, Any]] = [
     (torch.jit.is_tracing, False),
     (torch.cuda.is_current_stream_capturing, False),
 ]
+if hasattr(_C, "_is_fake_tensor"):
+    FIXED_ANSWERS.append((_C._is_fake_tensor, False))
 
 COMPARE_VERSION = vars(type(torch.__version__))["_cmp_wrapper"]
 is_profiling = _C._autograd._profiler_enabled

@@ -27,9 +27,10 @@ def marks_of(tensor: Any) -> dict[int, Mark]:
     marks = {dim: Mark(MAYBE_DYNAMIC) for dim in found.get("_dynamo_weak_dynamic_indices", ())}
     marks |= {dim: Mark(MAYBE_DYNAMIC) for dim in found.get("_dynamo_unbacked_indices", ())}
     marks |= {dim: Mark(STATIC) for dim in found.get("_dynamo_static_indices", ())}
-    for span in found.get("_dynamo_dynamic_range", ()):
-        chosen = tuple(found.get("_specialize_on", {}).get(span.dim, ()))
-        marks[span.dim] = Mark(DYNAMIC, span.min, span.max, chosen)
+    bounds = {span.dim: (span.min, span.max) for span in found.get("_dynamo_dynamic_range", ())}
+    for dim in found.get("_dynamo_dynamic_indices", ()):
+        low, high = bounds.get(dim, (None, None))
+        marks[dim] = Mark(DYNAMIC, low, high, tuple(found.get("_specialize_on", {}).get(dim, ())))
     marks |= {dim: Mark(*mark) for dim, mark in found.get(DIMS, {}).items()}
     return {dim % ndim: mark for dim, mark in marks.items() if -ndim <= dim < ndim}
 

@@ -17,6 +17,9 @@ CALL_IMPL = Module.__dict__["_call_impl"]
 GETATTR = Module.__dict__["__getattr__"]
 LAZY_PROPERTY_OF_CLASS = utils._lazy_property_and_property
 DETECT_CAUSAL_MASK = transformer._detect_is_causal_mask
+# Once `torch.compile` has run, closures of these names wrap `__init__` and `__setstate__`. All that
+# they add is a note for Dynamo, and each holds just the original.
+DYNAMO_WRAPPERS = "install_generation_tagging_init.<locals>.patched_"
 TABLES = ("_parameters", "_buffers", "_modules")
 CALL_IMPL_NAME = "_call_impl"
 COMPILED_CALL_NAME = "_compiled_call_impl"

@@ -115,7 +115,7 @@ def _c_function(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -
             return r.run(protocols.new_tuple, *args)
         if owner is not tuple and classes.can_allocate(function):
             return classes.allocate(r, owner, args[0], [*args[1:], *kwargs.values()])
-    elif owner is math:
+    elif owner is math or owner is math.gcd.__self__:  # type: ignore[attr-defined]
         return r.compute(function, *args, **kwargs)
     elif tensors.is_builtin_function(function):
         return operations.call_function(r, function, args, kwargs)

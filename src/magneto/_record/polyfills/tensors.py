@@ -97,6 +97,11 @@ def legacy_tensor(dtype: torch.dtype, device: Any, args: tuple[Any, ...]) -> tor
     return torch.tensor(args[0], dtype=dtype, device=device)
 
 
+def grow_from_nothing(tensor: torch.Tensor, sizes: tuple[Any, ...]) -> torch.Tensor:
+    """`resize_` of an empty tensor, in the one form that every release can functionalise."""
+    return tensor.resize_as_(tensor.new_empty(*sizes))
+
+
 def stack_of(data: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
     """`torch.tensor` of nested lists that hold tensors, or numbers that vary."""
     if isinstance(data, torch.Tensor):

@@ -51,6 +51,16 @@ def _new(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Result:
     return _legacy(r, real.dtype, real.device, args[1:], kwargs)
 
 
+@special("resize_")
+def _resize(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Result | None:
+    if kwargs or len(args) < 2 or type(args[0]) is not Produced or args[0].real.numel():
+        return None
+    sizes = args[1].real if isinstance(args[1].real, (tuple, list)) else reals(args[1:])
+    if not all(type(size) is int and size >= 0 for size in sizes):
+        return None  # the operation itself has the error
+    return r.run(polyfills.grow_from_nothing, args[0], sequences.new_tuple(args[1:]))
+
+
 def _legacy(r: Recorder, dtype: Any, device: Any, args: Arguments, kwargs: Keywords) -> Result:
     if len(args) == 1 and issubclass(r.type_of(args[0]), torch.Tensor):
         real = inputs.inspect(r, args[0]).real
