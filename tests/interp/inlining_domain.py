@@ -21,6 +21,7 @@ INTERPRETED_PRIMITIVES = {
     primitives.unpack_starred,
     primitives.update_dict,
     primitives.merge_keywords,
+    primitives._keys_of,
     primitives._take,
 }
 LOOP = Machine._execute.__code__
@@ -204,7 +205,7 @@ class Interpreter:
 
     def add_traceback(self, exception, frame):
         self.chained = None
-        if place := standins.place_of(frame.routine, frame.pc):
+        if place := standins.exact_place_of(frame.routine, frame.pc):
             exception.with_traceback(standins.add_frame(exception.__traceback__, place))
 
     def loop(self, frame):

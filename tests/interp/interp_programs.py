@@ -627,7 +627,8 @@ class BadMapping:
 def errors_before_a_loop_starts(log):
     number, bad = 1, BadIterable()
     attempt(log, lambda: list(n for n in number), lambda: list(n for n in bad))
-    attempt(log, lambda: {**BadMapping()}, lambda: echo(**BadMapping()))
+    for mapping in (BadMapping(), types.SimpleNamespace(keys=int)):
+        attempt(log, lambda: {**mapping}, lambda: echo(**mapping))
 
 
 def _wide_program():

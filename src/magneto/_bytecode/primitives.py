@@ -162,7 +162,7 @@ def update_dict(target: dict[Any, Any], mapping: Any) -> None:
             target[key] = value
         return
     try:
-        for key in list(mapping.keys()):
+        for key in _keys_of(mapping):
             target[key] = mapping[key]
         return
     except AttributeError:
@@ -179,7 +179,7 @@ def merge_keywords(target: dict[Any, Any], mapping: Any, callee: Any) -> None:
             target[key] = value
         return
     try:
-        for key in list(mapping.keys()):
+        for key in _keys_of(mapping):
             if key in target:
                 raise _repeated_keyword(callee, key)
             target[key] = mapping[key]
@@ -189,6 +189,17 @@ def merge_keywords(target: dict[Any, Any], mapping: Any, callee: Any) -> None:
             raise
     culprit = "Value" if VERSION >= (3, 15) else f"{_callee_name(callee)} argument"
     raise TypeError(f"{culprit} after ** must be a mapping, not {type_name(type(mapping))}")
+
+
+def _keys_of(mapping: Any) -> list[Any]:
+    keys = mapping.keys()
+    if claims_iteration(keys):
+        return list(keys)
+    if VERSION >= (3, 15):
+        owner, found = qualified_name(type(mapping)), qualified_name(type(keys))
+        raise TypeError(f"{owner}.keys() must return an iterable, not {found}")
+    owner, found = type_name(type(mapping)), type_name(type(keys))
+    raise TypeError(f"{owner}.keys() returned a non-iterable (type {found})")
 
 
 def _storage_class(mapping: Any) -> Any:
@@ -282,6 +293,12 @@ def type_name(cls: type) -> str:
     if cls.__flags__ & IMMUTABLE_TYPE_FLAG and cls.__module__ != "builtins":
         return f"{cls.__module__}.{cls.__name__}"
     return cls.__name__
+
+
+def qualified_name(cls: type) -> str:
+    """The name in CPython's newer messages."""
+    local = cls.__module__ in ("builtins", "__main__")
+    return cls.__qualname__ if local else f"{cls.__module__}.{cls.__qualname__}"
 
 
 def report_unraisable(error: Exception) -> None:

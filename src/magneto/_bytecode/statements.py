@@ -14,6 +14,7 @@ from magneto._bytecode.primitives import (
     claims_iteration,
     exception_matches,
     is_exception_class,
+    qualified_name,
     report_unraisable,
     special_method,
     type_name,
@@ -61,10 +62,7 @@ def context_method(manager: Any, name: str) -> Any:
     if method is not None:
         return method
     cls = type(manager)
-    shown = type_name(cls)
-    if _DETAILS_WITH_ERRORS:
-        local = cls.__module__ in ("builtins", "__main__")
-        shown = cls.__qualname__ if local else f"{cls.__module__}.{cls.__qualname__}"
+    shown = qualified_name(cls) if _DETAILS_WITH_ERRORS else type_name(cls)
     message = f"'{shown}' object does not support the context manager protocol"
     if _DETAILS_WITH_ERRORS or name == "__exit__":
         message += f" (missed {name} method)"

@@ -238,6 +238,8 @@ def _read_field(r: Recorder, descriptor: Value, obj: Value) -> Any:
     if handler := GETTERS.get(id(descriptor.real)):
         return handler(r, obj)
     if name == "__dict__":
+        if owner is object and not r.type_of(obj).__dictoffset__:  # 3.15 shares one descriptor
+            raise Stop(stops.RAISES, "reading __dict__")
         return tables.attributes(r, obj)
     if issubclass(owner, tuple):
         names: Any = getattr(owner, "__match_args__", ())

@@ -12,7 +12,7 @@ from magneto._record.stops import Stop
 from magneto._record.values import Constant, Made, Result, Value
 from magneto._trace import steps
 
-_READERS = "__contains__ __getitem__ __iter__ __len__ __reversed__ get items keys values".split()
+_READERS = "__contains__ __getitem__ __iter__ __len__ __reversed__ get items keys values"
 
 
 def _entries(r: Recorder, frozen: Value, /) -> Value:
@@ -74,7 +74,7 @@ if FROZENDICT is not None:
     replaces(FROZENDICT)(_new)
     replaces(FROZENDICT.copy)(_copy)
     replaces(FROZENDICT.__or__)(_merged)
-    for _name in _READERS:
+    for _name in _READERS.split():
         handles(getattr(FROZENDICT, _name))(_reader(getattr(dict, _name)))
     for _name in ("__eq__", "__ne__"):
         handles(getattr(FROZENDICT, _name))(_comparison(getattr(dict, _name)))
