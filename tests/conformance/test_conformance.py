@@ -30,7 +30,6 @@ BACKENDS = ["eager", "aot_eager", "inductor"]
 EXPECTED_FAILURES = {
     f"tensors::{case}": "it needs a subgraph, and is right but breaks the graph"
     for case in (
-        "custom_function_keeps_its_own_backward",
         "checkpoint_with_dropout",
         "cond_takes_both_arms",
         "per_sample_gradients",

@@ -15,6 +15,7 @@ from magneto._bytecode import primitives
 from magneto._record import fields, sequences, stops, tables
 from magneto._record.facts import NotAtEntry
 from magneto._record.stops import Stop, name_of
+from magneto._record.tensors import domains
 from magneto._record.values import (
     LITERAL_TYPES,
     NONE,
@@ -44,7 +45,6 @@ _TOTAL: set[Any] = {operator.add, operator.sub, operator.iadd, operator.isub, op
 _TOTAL |= {operator.neg, operator.pos, operator.abs, abs}
 _TOTAL |= {operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge}
 _TOTAL |= {str, repr, ascii, primitives.build_string, str.join}
-_DIVISIONS = {getattr(operator, p + n) for p in ("", "i") for n in ("truediv", "floordiv", "mod")}
 
 
 def is_scalar(real: Any) -> bool:
@@ -112,7 +112,9 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
             unfixed += [leaf for leaf in leaves(r, operand) if not leaf.fixed]
     varying = [leaf for leaf in unfixed if r.is_varying(leaf)]
     unguardable = [leaf for leaf in varying if type(leaf) in (Late, Drawn)]
-    if unguardable and (kwargs or not _is_total(r, function, args)):
+    if unguardable and (
+        kwargs or not (_is_total(r, function, args) or domains.assume_defined(r, function, args))
+    ):
         raise Stop(stops.TENSOR_VALUE, f"an operand of {name_of(function)}")
     try:
         real = function(*[arg.real for arg in args], **{k: v.real for k, v in kwargs.items()})
@@ -160,7 +162,7 @@ def _is_total(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
     numeric = NUMBER_TYPES.issuperset(kinds)
     if function is format or (function in _FORMATTERS and kinds[0] is str):
         return _always_formats(r, function, args)
-    if function in _DIVISIONS:
+    if function in domains.DIVISIONS:
         return numeric and _is_settled(r, args[1]) and args[1].real != 0
     if function in (max, min):
         return numeric and len(set(kinds)) == 1

@@ -81,6 +81,9 @@ class GraphRunner:
 
     def compile(self, backend: Backend, examples: Sequence[GraphInput], may_refuse: bool) -> None:
         """If `may_refuse`, NeedsConcreteValues gets out. Any other failure costs only speed."""
+        if self._traits.keeps_history:
+            self._compiled = self._graph.to_fx().forward
+            return
         try:
             with ambient.for_compiling(self._ambient):
                 self._compiled = backend.compile(self._graph.to_fx(), examples)
@@ -115,7 +118,10 @@ class GraphRunner:
     def _run_with_backup(self, *inputs: Any) -> Any:
         backup = self._back_up(inputs)
         try:
-            return self._compiled(*inputs)
+            outputs = self._compiled(*inputs)
+            if (wanted := len(self._graph.outputs)) and len(outputs) != wanted:
+                raise TypeError(f"it gave {len(outputs)} results for a graph of {wanted}")
+            return outputs
         except BaseException as error:
             raise _FailedRun(error, backup) from None
 

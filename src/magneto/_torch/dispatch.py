@@ -142,10 +142,11 @@ class Probe(TorchDispatchMode):
             return op(*args, **kwargs)
         targets = _tensors(args[i] if i < len(args) else kwargs.get(n) for i, n in facts.written)
         shapes = [target.shape for target in targets]
+        was_dense = op._opname == "resize_" and args[0].is_contiguous() and not kwargs
         self.written += tuple(targets)
         result = op(*args, **kwargs)
         for target, shape in zip(targets, shapes, strict=True):
-            if facts.reshapes_in_place or target.shape != shape:
+            if (facts.reshapes_in_place and not was_dense) or target.shape != shape:
                 self.reshaped += (target,)
         return result
 

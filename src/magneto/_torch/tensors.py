@@ -36,6 +36,7 @@ DEFAULT_SETUP_CONTEXT = inspect.getattr_static(torch.autograd.Function, "setup_c
 _APPLY = inspect.getattr_static(torch.autograd.Function, "apply")
 APPLY_FUNCTION = getattr(_APPLY, "__func__", _APPLY)  # newer releases have it in C
 
+_MADE_WITHOUT_GRAD = _C._autograd.CreationMeta.NO_GRAD_MODE  # type: ignore[attr-defined]
 _NAMESPACES = (_C._nn, _C._linalg, _C._fft, _C._special)  # type: ignore[attr-defined]
 _NAMES_OF_EFFECTS = frozenset({"warn", "any"})
 _PYTHON_MODULES = ("torch.nn.functional", "torch.functional")
@@ -44,6 +45,18 @@ _PYTHON_MODULES = ("torch.nn.functional", "torch.functional")
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Dense and strided, so that a TensorSpec says all there is to say."""
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+is_inference = TensorBase.is_inference
+
+
+def as_inference_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Compiled code gives an ordinary tensor where only part of its graph is in inference mode."""
+    if is_inference(tensor):
+        return tensor
+    with no_overrides(), torch.inference_mode():
+        place = tensor.storage_offset(), tensor.size(), tensor.stride()
+        return tensor.new_empty(0).set_(tensor.untyped_storage(), *place)
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,9 +162,28 @@ def is_view(tensor: torch.Tensor) -> bool:
     return bool(tensor._is_view())
 
 
+def is_idle_view(tensor: torch.Tensor) -> bool:
+    """A view taken under `no_grad`, which requires grad only because its base does."""
+    return is_view(tensor) and _C._autograd._get_creation_meta(tensor) == _MADE_WITHOUT_GRAD
+
+
 def is_sole_owner(tensor: torch.Tensor) -> bool:
     """Whether no other tensor shares its storage."""
     return bool(_C._storage_Use_Count(storage_id(tensor)) == 1)
+
+
+def is_last_view(tensor: torch.Tensor) -> bool:
+    """Whether it shares its storage only with a base that nothing else holds."""
+    if not is_view(tensor) or _C._storage_Use_Count(storage_id(tensor)) != 2:
+        return False
+    with torch.inference_mode(False):
+        lone = torch.empty(1, device="cpu").view(1)
+    return _holders_of_base(tensor) == _holders_of_base(lone)
+
+
+def _holders_of_base(view: torch.Tensor) -> tuple[int, int]:
+    base: Any = view._base
+    return sys.getrefcount(base), base._use_count()
 
 
 def leaf_over(cls: Any, data: torch.Tensor) -> Any:

@@ -51,6 +51,7 @@ class GraphTraits(NamedTuple):
     is_random: bool = False
     # Int inputs, each with the values, or predicates of values, that get kernels of their own.
     specialize_on: tuple[tuple[int, tuple[Any, ...]], ...] = ()
+    keeps_history: bool = False  # autograd is about to work inside it, so it stays uncompiled
 
 
 @dataclass(eq=False)

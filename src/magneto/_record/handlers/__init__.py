@@ -8,6 +8,7 @@ import sys
 _FAMILIES = [
     "handlers.primitives",
     "handlers.objects",
+    "handlers.frames",
     "handlers.classes",
     "handlers.type_expressions",
     "handlers.callables",

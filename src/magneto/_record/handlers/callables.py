@@ -38,6 +38,8 @@ Keywords = dict[str, Value]
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod", "matmul")
 _BITWISE = ("lshift", "rshift", "and", "or", "xor")
 _TAKE_ANY_OPERAND = ("__mod__", "__add__", "__mul__", "__rmul__")  # of str and bytes
+_READING_TEXT = {"split", "rsplit", "startswith", "endswith", "find", "lower", "upper", "replace"}
+_READING_TEXT |= {"__getitem__", "__contains__"}
 _BINARY_METHODS = frozenset(
     {f"__{side}{name}__" for name in _BINARY + _BITWISE for side in ("", "r")}
     | {f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -69,11 +71,20 @@ def _c_method(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> 
                     return NOT_IMPLEMENTED
         if owner is re.Pattern and name in ("match", "search", "fullmatch"):
             return _match(r, method, args, kwargs)
+        if name in _READING_TEXT and owner is str and not pure.is_plain(args[0].real):
+            args = [_as_plain_text(r, args[0]), *args[1:]]
         return r.compute(method, *args, **kwargs)
     if owner is re.Match and type(args[0]) is _Match:
         plain = [pure.literal(r, arg) for arg in args[1:]]
         return r.compute(functools.partial(method, args[0].real, *plain), **kwargs)
     raise Stop(stops.UNKNOWN_CALL, name_of(method))
+
+
+def _as_plain_text(r: Recorder, text: Value) -> Value:
+    """For a subclass of str from outside, such as that of `torch.__version__`."""
+    if text.step is None:
+        return text
+    return r.read(str.__str__(text.real), steps.CALL, str.__str__, text.step)
 
 
 class _Match(Made):

@@ -15,6 +15,7 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
 from magneto._record.values import FALSE, TRUE, Constant, Made, Result, Value, boolean
+from magneto._torch.custom_backward import FunctionBase
 from magneto._trace import checks, steps
 
 _ABSTRACT = 1 << 20
@@ -159,7 +160,7 @@ def can_allocate(new: Any) -> bool:
     return owner in _EMPTY_AT_FIRST or owner is tuple or issubclass(owner, BaseException)
 
 
-_EMPTY_AT_FIRST = (object, dict, list, set, collections.deque, types.SimpleNamespace)
+_EMPTY_AT_FIRST = (object, dict, list, set, collections.deque, types.SimpleNamespace, FunctionBase)
 
 
 def allocate(r: Recorder, base: type, cls: Value, args: list[Value]) -> Result:

@@ -27,7 +27,7 @@ _LOGGER_STATE = frozenset({"level", "disabled", "parent", "_disable"})
 _WARN_PARAMETERS = ("category", "stacklevel", "source")
 
 
-def _defer(
+def defer(
     r: Recorder,
     function: Any,
     given: list[Value],
@@ -81,7 +81,7 @@ def _print(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
         pure.literal(r, kwargs[name])
     copies = printable(r, args)
     r.guard(steps.CALL, _is_stream, r.entry_operand(file))
-    return _defer(r, print, list(args), copies, kwargs, 0)
+    return defer(r, print, list(args), copies, kwargs, 0)
 
 
 def _stack_level(r: Recorder, kwargs: Keywords) -> int:
@@ -96,7 +96,7 @@ def _logging_call(function: Any, receivers: int) -> Any:
         copies = [*args[:receivers], *printable(r, args[receivers:])]
         if "extra" in kwargs:
             kwargs["extra"] = pure.frozen(r, kwargs["extra"], lambda v: _plain(r, v))
-        return _defer(r, function, list(args), copies, kwargs, _stack_level(r, kwargs))
+        return defer(r, function, list(args), copies, kwargs, _stack_level(r, kwargs))
 
     return handler
 
@@ -147,4 +147,4 @@ def _warn(r: Recorder, message: Value, /, *args: Value, **kwargs: Value) -> Valu
             raise Stop(stops.UNSUPPORTED, "a warning that is not a string")
     if not isinstance(category, type) or r.ask(checks.warning_may_raise, category):
         raise Stop(stops.RAISES, "warnings.warn, under an 'error' filter,")
-    return _defer(r, warnings.warn, [message], [message], kwargs, _stack_level(r, kwargs))
+    return defer(r, warnings.warn, [message], [message], kwargs, _stack_level(r, kwargs))

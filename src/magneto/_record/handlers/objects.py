@@ -1,15 +1,12 @@
-"""Attributes, frames and identity: the builtins that look at an object as an object."""
+"""Attributes and identity: the builtins that look at an object as an object."""
 
 from __future__ import annotations
 
-import inspect
 import operator
-import sys
 import types
 
 from magneto._bytecode.instructions import NULL
-from magneto._record import attributes, fields, pure, stops, tables
-from magneto._record.handlers.primitives import namespace
+from magneto._record import attributes, fields, stops
 from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import gets, handles, methods
@@ -80,53 +77,6 @@ def _class_namespace(r: Recorder, cls: Value) -> Value:
 def _class_flags(r: Recorder, cls: Value) -> Value:
     # One bit only says whether the attribute cache is valid.
     return Constant(cls.real.__flags__ & ~(1 << 19))
-
-
-@handles(vars)
-def _vars(r: Recorder, obj: Value | None = None, /) -> Result:
-    return _locals(r) if obj is None else attributes.get(r, obj, "__dict__")
-
-
-@handles(globals)
-def _globals(r: Recorder, /) -> Value:
-    return namespace(r, r.frames[-1].function)
-
-
-@handles(locals)
-def _locals(r: Recorder, /) -> Value:
-    frame = r.frames[-1]
-    code = frame.routine.code
-    found = {}
-    for name, value in zip(frame.routine.slot_names, frame.locals, strict=True):
-        in_cell = value is not NULL and (name in code.co_cellvars or name in code.co_freevars)
-        contents = fields.read(r, value, types.CellType, "cell_contents") if in_cell else value
-        if contents is not None and contents is not NULL:
-            found[name] = contents
-    return tables.new_namespace(found)
-
-
-@handles(sys._getframe)
-def _get_frame(r: Recorder, depth: Value = Constant(0), /) -> Value:
-    if pure.literal(r, depth) == 0:
-        _inspect_frame(r)
-    raise Stop(stops.UNKNOWN_CALL, "sys._getframe")
-
-
-@handles(sys.settrace, sys.setprofile, sys.setrecursionlimit)
-def _watch_frames(r: Recorder, setting: Value, /) -> Value:
-    raise Leaving(stops.NATIVE_FRAME, "a call that changes how frames are run")
-
-
-@handles(dir)
-def _dir(r: Recorder, obj: Value | None = None, /) -> Value:
-    if obj is None:
-        _inspect_frame(r)
-    raise Stop(stops.UNKNOWN_CALL, "dir")
-
-
-@handles(eval, exec, breakpoint, inspect.currentframe)
-def _inspect_frame(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
-    raise Leaving(stops.NATIVE_FRAME, "a call that may look at its variables")
 
 
 @handles(operator.is_)

@@ -17,7 +17,7 @@ from magneto._record.handlers.primitives import loaded_module
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles, methods
 from magneto._record.stops import Stop, name_of
-from magneto._record.values import NONE, TRUE, Constant, Drawn, Input, Made, Value, reals
+from magneto._record.values import NONE, TRUE, Constant, Drawn, Input, Made, Produced, Value, reals
 from magneto._trace import steps
 from magneto._trace.checks import ABSENT
 
@@ -96,7 +96,9 @@ def _reference(r: Recorder, target: Value, callback: Value = NONE, /) -> Value:
     if not r.is_object(callback, None) or not type(target.real).__weakrefoffset__:
         raise Stop(stops.UNSUPPORTED, "this weak reference")
     if type(target) not in (Input, Constant):
-        raise Stop(stops.UNSUPPORTED, "a weak reference to a new object")
+        if not isinstance(target, Produced):
+            raise Stop(stops.UNSUPPORTED, "a weak reference to a new object")
+        return Made(weakref.ref(target.real), weakref.ref, target)  # to follow it is a stop
     return r.read(weakref.ref(target.real), steps.CALL, weakref.ref, r.entry_operand(target))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from magneto._record.tensors.promises import DynamicSizes
 from magneto._record.values import Input, Late, Value
 from magneto._torch import ambient, tensors
 from magneto._torch.ambient import Ambient
-from magneto._trace import effects, steps
+from magneto._trace import checks, effects, steps
 from magneto._trace.graph import (
     BY_INPUT_SIZES,
     BY_VALUES,
@@ -46,6 +47,12 @@ _ARITHMETIC[operator.neg] = operator.neg
 _LATE_ARITHMETIC = _ARITHMETIC | {float: torch.sym_float, operator.itruediv: operator.truediv}
 for _name in ("truediv", "lt", "le", "eq", "ne", "gt", "ge"):
     _LATE_ARITHMETIC[getattr(operator, _name)] = getattr(operator, _name)
+_LATE_ARITHMETIC |= {int: torch.sym_int, math.sqrt: torch.sym_sqrt, abs: operator.abs}
+_LATE_ARITHMETIC |= dict.fromkeys((operator.pow, operator.ipow, pow), operator.pow)
+for _function in (operator.abs, round, math.floor, math.ceil, math.trunc, math.exp, math.tanh):
+    _LATE_ARITHMETIC[_function] = _function
+for _function in (math.log, math.log2, math.log10, math.sin, math.cos, math.atan):
+    _LATE_ARITHMETIC[_function] = _function
 _CHEAP_TO_COPY = 1 << 16  # bytes
 
 
@@ -56,7 +63,10 @@ class GraphBuilder:
         self.writes: dict[int, int] = {}  # for each storage, the first node to write to it
         self.unknown_storages: set[int] = set()  # written with more than constants
         self.last_fallible = -1  # the last node that may raise for some values
+        self.fallible: list[Node] = []  # all such nodes that write nothing
+        self.writers: list[Node] = []
         self.is_random = False
+        self.keeps_history = False
         self.numbers: dict[Node, Value] = {}
         self.last_checks: list[Callable[[Recorder], None]] = []  # for when all writes are known
         self.has_varying_sizes = False
@@ -130,7 +140,7 @@ class GraphBuilder:
             self.sources[source] = value
             return self.add(r, METHOD, "item", (source,), {}, FIXED)
         function, *operands = value.formula if type(value) is Input and value.formula else (None,)
-        if function in _ARITHMETIC and all(type(operand.real) is int for operand in operands):
+        if function in _ARITHMETIC and _are_machine_ints(r, value, *operands):
             args = [self.number(r, operand) for operand in operands]
             return self.add(r, FUNCTION, _ARITHMETIC[function], args, {}, BY_INPUT_SIZES)
         source = Node(INPUT, value.step, variance=BY_INPUT_SIZES)
@@ -158,6 +168,11 @@ class GraphBuilder:
             self._inference = SizeInference()
         return self._inference
 
+    def guard_out_fits(self, r: Recorder, node: Node) -> None:
+        """For other sizes, the operation could resize the tensor given as `out`."""
+        if not self._inferring().guard_success(r, [node]):
+            self.specialise(r)
+
     def shares_with_input(self, operands: list[Value]) -> bool:
         sources = (each for each in self.sources.values() if isinstance(each, TensorInput))
         outside = {tensors.storage_id(source.example) for source in sources}
@@ -176,6 +191,21 @@ class GraphBuilder:
                 strides = r.read(None, steps.CALL, tensors.TensorBase.stride, source.step)
                 r.guard(steps.EQUALS, strides.step, source.example.stride())
                 r.memo[source] = True
+
+    def keep_fallible(self, outputs: list[Node]) -> list[Node]:
+        """More outputs, without which a compiler would drop an operation that may raise."""
+        live, kept = {*outputs, *self.writers}, []
+        doubtful = set(self.fallible)
+        for node in reversed(self.nodes if doubtful else []):
+            is_part = node.target is operator.getitem and type(node.args[0].result) is list
+            origin = node.args[0] if is_part else node
+            if origin in doubtful and origin not in live and type(node.result) is tuple:
+                kept.append(Node(METHOD, "detach", (node,), scope=node.scope))
+                live.add(node)
+            if node in live or node.result is None:
+                map_nodes((node.args, node.kwargs), live.add)
+        self.nodes += kept
+        return kept
 
     def finish(
         self, r: Recorder, outputs: list[Node]
@@ -246,7 +276,7 @@ class GraphBuilder:
             for dim, mark in source.marks.items()
             if mark.specialize_on and dim in examples[index].dynamic_dims
         )
-        return GraphTraits(written, saved, may_fail, self.is_random, chosen)
+        return GraphTraits(written, saved, may_fail, self.is_random, chosen, self.keeps_history)
 
     def _allow_for_other_sizes(self, r: Recorder, written: list[torch.Tensor]) -> None:
         """An operation may raise for them, after a write that is too large to save on each run."""
@@ -276,3 +306,11 @@ class GraphBuilder:
             for index in borrowed_memory.overlapped(written, *given):
                 place = self._places[self.writes[tensors.storage_id(given[index])]]
                 r.hints.lessons.native_operations[place] = borrowed_memory.CAUSE
+
+
+def _are_machine_ints(r: Recorder, *values: Value) -> bool:
+    """Kernels compute in 64 bits, so what may not fit is left to Python."""
+    if not all(type(each.real) is int and checks.fit_64_bits(each.real) for each in values):
+        return False
+    r.guard(steps.CALL, checks.fit_64_bits, *(each.step for each in values if not each.fixed))
+    return True

@@ -15,6 +15,7 @@ from magneto._record.tensors import (
     inputs,
     leaves,
     operations,
+    sizes,
 )
 from magneto._record.tensors.operations import Arguments, Keywords, special
 from magneto._record.values import (
@@ -27,7 +28,7 @@ from magneto._record.values import (
     reals,
 )
 from magneto._torch import tensors
-from magneto._trace.graph import FUNCTION
+from magneto._trace.graph import FIXED, FUNCTION
 
 
 @calls_instances_of(tensors.LegacyTensorType)
@@ -55,10 +56,29 @@ def _new(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Result:
 def _resize(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Result | None:
     if kwargs or len(args) < 2 or type(args[0]) is not Produced or args[0].real.numel():
         return None
-    sizes = args[1].real if isinstance(args[1].real, (tuple, list)) else reals(args[1:])
-    if not all(type(size) is int and size >= 0 for size in sizes):
+    wanted = args[1].real if isinstance(args[1].real, (tuple, list)) else reals(args[1:])
+    if not all(type(size) is int and size >= 0 for size in wanted):
         return None  # the operation itself has the error
     return r.run(polyfills.grow_from_nothing, args[0], sequences.new_tuple(args[1:]))
+
+
+@special("resize_as_")
+def _resize_as(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value | None:
+    """An empty tensor becomes a new one in the graph, since compilers fail at the real thing."""
+    if kwargs or len(args) != 2 or r.type_of(args[1]) not in operations.PLAIN_TENSORS:
+        return None
+    tensor, real = args[0], args[0].real
+    if type(tensor) is not Produced or tensor.node.variance != FIXED or tensor.may_be_operand:
+        return None
+    if real.shape != (0,) or real.requires_grad or not tensors.is_sole_owner(real):
+        return None
+    if real.untyped_storage().nbytes() or real.is_inference() != torch.is_inference_mode_enabled():
+        return None
+    grown = operations.apply_method(r, "new_empty", tensor, sizes.as_size(sizes.of(r, args[1])))
+    assert grown.node is not None
+    real.resize_(grown.real.shape)
+    tensor.node, tensor.known = grown.node, False
+    return tensor
 
 
 def _legacy(r: Recorder, dtype: Any, device: Any, args: Arguments, kwargs: Keywords) -> Result:

@@ -84,6 +84,8 @@ def inspect(r: Recorder, tensor: Value) -> Value:
     if tensor.node is None:
         cls = type(tensor.real)
         if cls is not torch.Tensor and cls is not torch.nn.Parameter:
+            if issubclass(cls, torch.nn.parameter.UninitializedTensorMixin):
+                raise Stop(stops.UNSUPPORTED, "a lazy module's tensor, which has no sizes yet,")
             r.modes.has_overrides = True
             override = r.lookup(cls, "__torch_dispatch__")
             if override is None or not r.is_object(override, tensors.NO_DISPATCH_OVERRIDE):

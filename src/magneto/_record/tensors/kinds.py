@@ -67,7 +67,7 @@ SHAPED_BY_SIZE = _names(
 # Whether these give their operand back does not depend on its sizes or strides.
 KEEPING_BY_TYPE = _names(
     """float double half bfloat16 long int bool byte cpu cuda type type_as as_tensor flatten
-    dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"""
+    dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout attach_backward"""
 )
 ATTENDING = _names(
     """scaled_dot_product_attention multi_head_attention_forward _native_multi_head_attention

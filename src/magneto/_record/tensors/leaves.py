@@ -22,12 +22,14 @@ from magneto._record.values import (
     Made,
     Produced,
     Value,
+    boolean,
 )
 from magneto._torch import tensors
 from magneto._trace import steps
 from magneto._trace.graph import FUNCTION, METHOD, Node
 
 _ATTRIBUTES = vars(tensors.TensorBase)
+_FROZEN = object()  # with a leaf, the key in the memo for the node that stands in for it
 
 
 def new_leaf(r: Recorder, cls: type, data: Value) -> Value:
@@ -74,7 +76,8 @@ def _outside_source(r: Recorder, data: Value) -> inputs.TensorInput | None:
 def _check_unshared(data: Value) -> None:
     """Its contents are about to move, and no other tensor would follow them."""
     real = data.real
-    if type(data) is not Produced or real.requires_grad or not tensors.is_sole_owner(real):
+    is_alone = tensors.is_sole_owner(real) or tensors.is_last_view(real)
+    if type(data) is not Produced or real.requires_grad or not is_alone:
         raise Stop(stops.AUTOGRAD, "making a leaf that shares its storage")
     if not real.permute(real.dim_order()).is_contiguous() or real.is_conj() or real.is_neg():
         raise Stop(stops.AUTOGRAD, "making a leaf with this layout")
@@ -120,6 +123,8 @@ def _set_requires_grad(r: Recorder, tensor: Value, wanted: Value) -> Value:
     if pure.literal(r, wanted) is tensor.real.requires_grad:
         if r.pin(metadata.autograd_field(r, tensor, "is_leaf")):
             return NONE
+    elif type(wanted.real) is bool and type(tensor) is not Produced:
+        return _freeze_or_thaw(r, tensor, wanted.real)
     if wanted.real is not True or type(tensor) is not Produced or tensor.may_be_operand:
         raise Stop(stops.TENSOR_METADATA, "setting requires_grad")
     if type(_checked(r, tensor).real) is not torch.Tensor or tensor.real.requires_grad:
@@ -131,6 +136,40 @@ def _set_requires_grad(r: Recorder, tensor: Value, wanted: Value) -> Value:
         leaf = _filled_leaf(r, tensor.real.requires_grad_(), tensor)
     tensor.node, tensor.known = leaf.node, False
     return NONE
+
+
+def _freeze_or_thaw(r: Recorder, leaf: Value, wanted: bool) -> Value:
+    """The graph goes on with an alias that has no history, and the leaf is changed afterwards."""
+    if (
+        (wanted and r.memo.get((_FROZEN, leaf)) is not leaf.node)
+        or type(leaf.real) not in operations.PLAIN_TENSORS
+        or tensors.is_view(leaf.real)
+        or r.modes.mode_is_active()
+        or torch.is_inference_mode_enabled()
+        or not r.pin(metadata.autograd_field(r, leaf, "is_leaf"))
+    ):
+        raise Stop(stops.TENSOR_METADATA, "setting requires_grad")
+    assert leaf.node is not None
+    if wanted:
+        leaf.node = leaf.node.args[0]
+    else:
+        leaf.node = r.memo[_FROZEN, leaf] = _add(r, METHOD, "detach", leaf.node)
+    leaf.real.requires_grad = wanted
+    r.effect(tensors.TensorBase.requires_grad_, leaf, boolean(wanted))
+    return NONE
+
+
+@special("detach_", also_functions=True)
+def _detach_in_place(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Value:
+    tensor = inputs.inspect(r, args[0]) if len(args) == 1 and not kwargs else None
+    if type(tensor) is not Produced or tensor.may_be_operand or tensors.is_view(tensor.real):
+        raise Stop(stops.AUTOGRAD, "detach_")
+    if tensor.real.requires_grad:
+        if tensor.real.is_leaf or not tensors.is_sole_owner(tensor.real):
+            raise Stop(stops.AUTOGRAD, "detach_")
+        tensor.real.detach_()
+        tensor.node = _add(r, METHOD, "detach", tensor.node)
+    return tensor
 
 
 @sets(_ATTRIBUTES["data"])

@@ -106,11 +106,11 @@ def _convert(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Val
     if name in ("__bool__", "is_nonzero") and (assumed := assumptions.truth(r, tensor)):
         return assumed
     dtype = tensor.real.dtype
-    if name == "__float__" or (name in ("__int__", "__index__") and not dtype.is_floating_point):
+    if name in ("__float__", "__int__") or (name == "__index__" and not dtype.is_floating_point):
         number = scalars.item(r, tensor)
         kind = float if name == "__float__" else int
         return number if type(number.real) is kind else r.compute(kind, number)
-    raise Stop(stops.TENSOR_VALUE, "the truth of a tensor" if name != "__int__" else "int(tensor)")
+    raise Stop(stops.TENSOR_VALUE, "the truth of a tensor")
 
 
 @special("type")

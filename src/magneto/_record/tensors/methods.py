@@ -58,16 +58,6 @@ def _stop(reason: stops.Reason, function: Any) -> None:
 
 
 for _name in [
-    "backward",
-    "register_hook",
-    "register_post_accumulate_grad_hook",
-    "retain_grad",
-    "detach_",
-]:
-    _stop(stops.AUTOGRAD, getattr(torch.Tensor, _name))
-for _function in (torch.autograd.backward, torch.autograd.grad):
-    _stop(stops.AUTOGRAD, _function)
-for _name in [
     "numpy",
     "__array__",
     "__repr__",

@@ -26,7 +26,7 @@ from magneto._record.values import (
     reals,
 )
 from magneto._torch import ambient, dispatch, tensors
-from magneto._trace.graph import BY_VALUES, FIXED, FUNCTION, METHOD, Node, map_nodes
+from magneto._trace.graph import BY_INPUT_SIZES, BY_VALUES, FIXED, FUNCTION, METHOD, Node, map_nodes
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -297,7 +297,10 @@ def record(
             known &= tensors.is_sole_owner(result) or is_known(r, operands.tensors[0])
         _note_effects(r, probe, known)
         outcome = _Outcome(name, operands.tensors, known, probe.written, "out" in kwargs)
-        return _wrap(r, outcome, result, node)
+        wrapped = _wrap(r, outcome, result, node)
+        if outcome.has_out and variance == BY_INPUT_SIZES:
+            r.graph.guard_out_fits(r, node)
+        return wrapped
     except Stop as stop:
         stop.result = result
         raise
@@ -367,6 +370,8 @@ def _note_effects(r: Recorder, probe: dispatch.Probe, known: bool) -> None:
     graph.is_random |= probe.random
     if probe.may_fail:
         graph.last_fallible = index
+    if probe.written or probe.may_fail:
+        (graph.writers if probe.written else graph.fallible).append(graph.nodes[index])
     for tensor in probe.written:
         graph.writes.setdefault(storage := tensors.storage_id(tensor), index)
         if not known:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -13,6 +14,7 @@ from magneto._record.polyfills import tensors as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles, replaces
 from magneto._record.stops import Stop, name_of
+from magneto._record.tensors import inputs
 from magneto._record.values import NONE, SINGLETON_TYPES, Constant, Made, Result, Value, boolean
 from magneto._torch import ambient
 from magneto._torch.ambient import OverridesState
@@ -232,3 +234,10 @@ def _pop_mode(r: Recorder, /) -> Value:
         raise Stop(stops.RAISES, "leaving a mode")
     ambient.pop_mode()
     return r.modes.stack(r).pop()
+
+
+@handles(torch.cuda.device_of)
+def _device_of(r: Recorder, tensor: Value, /) -> Result:
+    if not issubclass(r.type_of(tensor), torch.Tensor) or inputs.inspect(r, tensor).real.is_cuda:
+        raise Stop(stops.UNKNOWN_CALL, "torch.cuda.device_of")
+    return r.call(Constant(contextlib.nullcontext), [], {})

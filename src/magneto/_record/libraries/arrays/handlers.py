@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -438,3 +439,13 @@ def _from_legacy(r: Recorder, cls: Any, data: Value) -> Value:
     if type(data.real) in SCALAR_TYPES:  # a size, which gives uninitialised memory
         r.pin(data)
     return conversions.to_tensor(r, cls, [data], {})
+
+
+@handles(np.ndindex)
+def _indices(r: Recorder, /, *shape: Value) -> Result:
+    lengths = [pure.literal(r, each) for each in shape]
+    if len(lengths) == 1 and isinstance(lengths[0], tuple):
+        lengths = list(lengths[0])
+    if not all(type(length) is int and length >= 0 for length in lengths):
+        raise Stop(stops.UNSUPPORTED, "this form of ndindex")
+    return r.call(Constant(itertools.product), [Constant(range(n)) for n in lengths], {})

@@ -1,0 +1,113 @@
+"""Research code is one graph, and leaves what eager leaves: results, state and gradients."""
+
+import copy
+import importlib
+
+import numpy as np
+import pytest
+import torch
+from research_cases import CASES
+from torch.utils import _pytree as pytree
+
+import magneto
+from support import CountingBackend, assert_same, seed
+
+for theme in ("losses", "layers", "functions", "models", "assorted", "branching"):
+    importlib.import_module(f"research_{theme}")
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+CALLS = 4
+BRANCHING = [name for name, case in CASES.items() if case.branches]
+BREAKING = [name for name, case in CASES.items() if case.breaks]
+WHOLE = [name for name in CASES if name not in BRANCHING + BREAKING]
+# One graph for the recorder, which PyTorch's compilers refuse: they ask for a tensor's values.
+NEEDING_VALUES = {"AlignmentFreeLoss", "KernelDensity", "MeanOverLengths"}
+MODES = [
+    ("eager", False),
+    ("eager", True),
+    pytest.param("aot_eager", True, marks=pytest.mark.slow),
+    pytest.param("inductor", True, marks=pytest.mark.slow),
+]
+
+
+def frozen(value):
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone().requires_grad_(value.requires_grad)
+    return (
+        copy.copy(value) if isinstance(value, (np.ndarray, np.generic, int, float)) else type(value)
+    )
+
+
+def attributes(model):
+    """Parameters, buffers and whatever else `forward` may have set."""
+    return {
+        name: {key: value for key, value in vars(module).items() if "hook" not in key}
+        for name, module in model.named_modules()
+    }
+
+
+def history(case, model, call, training):
+    seen = []
+    for step in range(CALLS):
+        seed(step)
+        inputs = case.draw()
+        inputs[0].requires_grad_(training)
+        with torch.set_grad_enabled(training):
+            result = call(*inputs)
+        tensors = [each for each in pytree.tree_leaves(result) if isinstance(each, torch.Tensor)]
+        if training and (losses := [t.square().mean() for t in tensors if t.requires_grad]):
+            sum(losses).backward()
+        state = {
+            "result": result,
+            "inputs": inputs,
+            "attributes": attributes(model),
+            "gradients": [each.grad for each in (*model.parameters(), *inputs)],
+            "next draws": (torch.rand(1), np.random.rand()),
+        }
+        seen.append(pytree.tree_map(frozen, state))
+        model.zero_grad()
+    return seen
+
+
+def compare(case, backend, training, **settings):
+    def build():
+        seed()
+        return case.build().train(training)
+
+    reference, model, counter = build(), build(), CountingBackend(backend)
+    compiled = magneto.compile(model, backend=counter, **settings)
+    want = history(case, reference, reference, training)
+    assert_same(history(case, model, compiled, training), want, loose=backend == "inductor")
+    return counter, magneto.stats(compiled)
+
+
+@pytest.mark.parametrize(("backend", "training"), MODES)
+@pytest.mark.parametrize("name", WHOLE)
+def test_model_is_one_graph(name, backend, training):
+    if backend != "eager" and name in NEEDING_VALUES:
+        assert compare(CASES[name], backend, training)[0].runs > 0
+        return
+    counter, stats = compare(CASES[name], backend, training, fullgraph=True)
+    assert stats.recordings <= CASES[name].recordings
+    assert counter.runs == CALLS - stats.recordings
+
+
+@pytest.mark.parametrize(("backend", "training"), MODES)
+@pytest.mark.parametrize("name", BRANCHING)
+def test_model_that_branches_on_values_is_right(name, backend, training):
+    counter, _ = compare(CASES[name], backend, training)
+    assert counter.runs > 0
+
+
+@pytest.mark.parametrize(("backend", "training"), MODES)
+@pytest.mark.parametrize("name", BREAKING)
+def test_model_that_still_breaks_is_right(name, backend, training):
+    _, stats = compare(CASES[name], backend, training)
+    assert stats.recordings > 0
+
+
+@pytest.mark.parametrize("name", BREAKING)
+def test_model_still_breaks_for_the_reason_given(name):
+    with pytest.raises(magneto.GraphBreakError, match=CASES[name].breaks):
+        compare(CASES[name], "eager", True, fullgraph=True)
