@@ -244,3 +244,30 @@ def test_an_intercepted_call_runs_uncompiled_even_with_fullgraph(intercept):
     compiled, x = magneto.compile(lambda x: x.sin(), backend="eager", fullgraph=True), torch.ones(2)
     assert torch.equal(intercept(compiled, x), x.sin())
     assert magneto.stats(compiled) == magneto.Stats(calls=1, native_calls=1)
+
+
+def test_an_exponent_that_varies_is_not_special_cased():
+    x, compiled = torch.tensor([-torch.inf]), magneto.compile(torch.pow, backend="aot_eager")
+    results = [compiled(x, exponent) for exponent in (1.5, 2.5, 0.5)]
+    assert magneto.stats(compiled).graph_runs == 1
+    assert results[-1].item() == torch.inf and torch.pow(x, 0.5).isnan()
+
+
+def test_a_patch_inside_torch_is_not_seen(monkeypatch):
+    x = -torch.ones(1)
+    compiled = replaying(lambda x: torch.nn.functional.relu(x), x, backend="aot_eager")
+    monkeypatch.setattr(torch, "relu", torch.neg)
+    assert (compiled(x).item(), torch.nn.functional.relu(x).item()) == (0, 1)
+
+
+def test_a_pop_takes_effect_after_the_graph():
+    pool, lengths = [torch.ones(1)] * 3, []
+
+    def backend(gm, _):
+        return lambda *args: lengths.append(len(pool)) or gm(*args)
+
+    compiled = magneto.compile(lambda x: pool.pop() + x, backend=backend)
+    compiled(torch.ones(1))
+    pool.append(pool[0])
+    compiled(torch.ones(1))
+    assert (lengths, len(pool)) == ([3], 2)

@@ -55,11 +55,11 @@ def test_a_block_writes_to_an_inference_tensor():
     assert magneto.stats(compiled).graph_runs == 2
 
 
-def test_a_block_inside_a_graph_gives_ordinary_tensors():
+def test_a_block_inside_a_graph_gives_inference_tensors():
     def fn(x):
         y = x * 2
         with torch.inference_mode():
             return y + 1
 
     compiled = magneto.compile(fn, backend="aot_eager")
-    assert [compiled(torch.ones(2)).is_inference() for _ in range(2)] == [True, False]
+    assert [compiled(torch.ones(2)).is_inference() for _ in range(2)] == [True, True]

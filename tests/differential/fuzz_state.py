@@ -35,7 +35,7 @@ def flatten(roots):
                 shared = obj.numel() and storages.setdefault(obj.untyped_storage().data_ptr(), path)
                 found.append((path, f"{obj.dtype} {obj.shape} {_autograd(obj)} in {shared}"))
                 found.append((path, obj.detach().clone()))
-                if obj.is_leaf and obj.grad is not None:
+                if _autograd(obj)[1] is True and obj.grad is not None:
                     pending.append((f"{path}.grad", obj.grad))
                 if hasattr(obj, "tag"):  # not all of `vars`: AOTAutograd leaves notes there
                     pending.append((f"{path}.tag", obj.tag))
@@ -48,7 +48,7 @@ def _autograd(tensor):
     try:
         return tensor.requires_grad, tensor.is_leaf, tensor.is_inference()
     except RuntimeError:  # a piece from `unbind` whose base was written since
-        return "stale view"
+        return "stale", "view"
 
 
 def _is_lazy(obj):

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from magneto._backends.attempt import Compiled, Compiler
 from magneto._backends.inputs import GraphInput
 from magneto._backends.registry import eager, lookup_backend
-from magneto._backends.torch_compilers import Inductor, TorchCompiler
+from magneto._backends.torch_compilers import AotEager, Inductor, TorchCompiler
 from magneto._backends.variants import compile_graph
 from magneto._torch.inductor import inductor_settings
 
@@ -57,6 +57,8 @@ def resolve(
         kwargs["mode"] = mode
     if options:
         kwargs["options"] = dict(options)
+    if kwargs and (compiler is eager or isinstance(compiler, AotEager)):
+        inductor_settings(mode, options)  # they have no use for these, but a typo is still one
     settings = inductor_settings(mode, options) if isinstance(compiler, Inductor) else kwargs
     name = backend if isinstance(backend, str) else getattr(backend, "__name__", None)
     identity = compiler.compiler if isinstance(compiler, TorchCompiler) else compiler

@@ -16,6 +16,7 @@ from magneto._record.cursors import Cursor
 from magneto._record.sequences import Items
 from magneto._record.tables import Table
 from magneto._record.values import NONE, Constant, Made, Produced, Value
+from magneto._torch import tensors
 from magneto._trace import effects, steps
 from magneto._trace.checks import ABSENT, inherited
 from magneto._trace.graph import Node
@@ -109,6 +110,8 @@ class Builder:
         if tensor.node not in self.outputs:
             self.outputs[tensor.node] = Step(steps.OUTPUT, ())
         output, cls = self.outputs[tensor.node], type(tensor.real)
+        if not self._r.modes.entry.inference and tensors.is_inference(tensor.real):
+            output = self.emit(tensors.as_inference_tensor, output)
         if cls is torch.Tensor:
             return output
         return self.emit(effects.as_subclass, output, self._r.constant_operand(cls))

@@ -188,6 +188,8 @@ class _Session:
             call = builder.operand(values[0]), builder.tuple_of(values[1:]), named
             operand = builder.emit(steps.TUPLE, operand, *call)
         builder.finish()
+        for node in r.graph.keep_fallible(list(builder.outputs)):
+            builder.outputs[node] = steps.Step(steps.OUTPUT, ())
         graph, traits, recording.examples = r.graph.finish(r, list(builder.outputs))
         aliasing.guard_aliases(r)
         recording.segment = Segment(

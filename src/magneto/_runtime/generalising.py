@@ -8,7 +8,7 @@ import torch
 
 from magneto._runtime import limits
 from magneto._runtime.program import Site
-from magneto._torch import tensors
+from magneto._torch import ambient, tensors
 from magneto._trace import steps
 from magneto._trace.evaluate import evaluate
 from magneto._trace.naming import describe, path_of
@@ -21,7 +21,10 @@ Changes = list[tuple[Guard, Any]]
 def learn_from_miss(site: Site, frames: Any, result: Any) -> list[str]:
     """Gives the names of what changed since the closest trace that is otherwise the same."""
     closest: Changes | None = None
+    function_modes = ambient.Ambient(*ambient.current()).function_modes
     for replay in site.replays[: limits.COMPARED_SEGMENTS]:
+        if replay.segment.ambient.function_modes != function_modes:
+            continue  # its guards read modes that are not there
         changes = _changes(replay.segment, frames, result)
         if changes is None or any(isinstance(found, torch.nn.Parameter) for _, found in changes):
             continue

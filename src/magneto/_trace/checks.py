@@ -199,3 +199,7 @@ def dispatched(dispatch: Any, cls: type) -> Any:
         return dispatch(cls)
     except RuntimeError as ambiguous:
         raise LookupError from ambiguous
+
+
+def fit_64_bits(*numbers: int) -> bool:
+    return max(map(abs, numbers), default=0) < 1 << 63
