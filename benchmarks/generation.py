@@ -7,8 +7,8 @@ eager            no compiler
 forward          `magneto.compile(model).generate`, with the default growing cache
 whole            `magneto.compile(model.generate)`, the same
 static           `magneto.compile(model, mode="reduce-overhead").generate`, static cache
-torch            the recipe in transformers' documentation: the static cache, and
-                 `torch.compile(model.forward, mode="reduce-overhead", fullgraph=True)`
+torch            the recipe in transformers' documentation: with the static cache, `generate`
+                 calls `torch.compile(mode="reduce-overhead")` on its decoding step
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def prepare(way: str, device: str, layers: int | None) -> tuple[Callable[[], Any
     elif way == "static":
         generate = magneto.compile(model, mode="reduce-overhead").generate
     elif way == "torch":
-        model.forward = torch.compile(model.forward, mode="reduce-overhead", fullgraph=True)
+        settings["disable_compile"] = False
     return lambda: generate(ids, **settings).cpu(), want.cpu()
 
 

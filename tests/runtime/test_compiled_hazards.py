@@ -90,3 +90,12 @@ def test_a_backend_that_gives_too_few_results_costs_one_warning(monkeypatch):
 def test_an_unknown_mode_is_refused_by_backends_that_have_none(backend):
     with pytest.raises(ValueError, match="reduce-overhead"):
         magneto.compile(torch.sin, backend=backend, mode="fast")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "fn", [lambda x, k: x * (k.item() * 2654435761 % 11), lambda x, k: x * k.item() * k.item()]
+)
+def test_items_do_not_wrap_and_may_be_taken_twice(fn, backend):
+    calls = [lambda k=k: (torch.ones(2), torch.tensor(k)) for k in (2, 3, 4, 5, 2**40)]
+    assert agree(fn, calls, backend).graph_runs >= 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 
@@ -22,6 +23,7 @@ _VALUE_ERROR_TEXTS = (
     "data-dependent",
     "unbacked",
 )
+_SYMBOL_MIXUP = re.compile(r"\bu\d+ -> u\d+")  # two symbols for what turned out to be one value
 
 
 def asks_for_values(error: BaseException) -> bool:
@@ -32,7 +34,9 @@ def asks_for_values(error: BaseException) -> bool:
         for name in names
     )
     return any(
-        isinstance(cause, kinds) or any(text in _headline(cause) for text in _VALUE_ERROR_TEXTS)
+        isinstance(cause, kinds)
+        or any(text in _headline(cause) for text in _VALUE_ERROR_TEXTS)
+        or _SYMBOL_MIXUP.search(_headline(cause))
         for cause in _causes(error)
     )
 

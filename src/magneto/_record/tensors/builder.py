@@ -53,6 +53,7 @@ for _function in (operator.abs, round, math.floor, math.ceil, math.trunc, math.e
     _LATE_ARITHMETIC[_function] = _function
 for _function in (math.log, math.log2, math.log10, math.sin, math.cos, math.atan):
     _LATE_ARITHMETIC[_function] = _function
+_SMALL_FACTOR = 1 << 16
 _CHEAP_TO_COPY = 1 << 16  # bytes
 
 
@@ -153,7 +154,8 @@ class GraphBuilder:
                 args = value.args[0].node, *(arg.real for arg in value.args[1:])
                 self.last_fallible = len(self.nodes)
                 return self.add(r, METHOD, value.maker.__name__, args, {}, BY_VALUES)
-            if value.maker in _LATE_ARITHMETIC:
+            divides = _LATE_ARITHMETIC.get(value.maker) in (operator.mod, operator.floordiv)
+            if value.maker in _LATE_ARITHMETIC and not (divides and _may_be_huge(value.args[0])):
                 operands = [self.number(r, operand) for operand in value.args]
                 return self.add(r, FUNCTION, _LATE_ARITHMETIC[value.maker], operands, {}, BY_VALUES)
         raise Stop(stops.TENSOR_VALUE, "a number taken from a tensor")
@@ -314,3 +316,15 @@ def _are_machine_ints(r: Recorder, *values: Value) -> bool:
         return False
     r.guard(steps.CALL, checks.fit_64_bits, *(each.step for each in values if not each.fixed))
     return True
+
+
+def _may_be_huge(value: Value) -> bool:
+    """Whether an int from a tensor may have outgrown 64 bits, as it does in a hash."""
+    if type(value) is not Late or type(value.real) is not int:
+        return False
+    function = _LATE_ARITHMETIC.get(value.maker)
+    is_scaling = any(
+        each.fixed and abs(each.real) < _SMALL_FACTOR for each in value.args if function
+    )
+    grows = function is operator.pow or (function is operator.mul and not is_scaling)
+    return grows or any(map(_may_be_huge, value.args))
