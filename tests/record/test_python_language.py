@@ -337,6 +337,24 @@ def test_a_caught_error_is_chained_to_what_the_caller_handles():
     assert compiled() is None
 
 
+def test_eval_gives_the_compilers_warnings_on_every_call():
+    compiled = magneto.compile(lambda n: eval("n is 1"), backend="eager")
+    for _ in range(3):
+        with pytest.warns(SyntaxWarning):
+            assert compiled(1)
+    assert magneto.stats(compiled).recordings == 1
+
+
+def test_a_generator_outlives_the_reading_of_its_frame():
+    def caller_of_new_frame():
+        numbers = (n for n in range(2))
+        return numbers.gi_frame.f_back
+
+    compiled = magneto.compile(caller_of_new_frame, backend="eager")
+    assert [compiled(), compiled()] == [None, None]
+    assert magneto.stats(compiled).native_calls == 0
+
+
 def test_a_zip_of_one_iterator_twice_is_told_apart():
     def first_two(pairs):
         return next(pairs), next(pairs)

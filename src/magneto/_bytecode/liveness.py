@@ -11,7 +11,7 @@ from magneto._bytecode.instructions import Routine
 # Code that names one of these may read any local without an instruction that says so.
 _INSPECTS_FRAME: Final = frozenset(
     ("locals", "vars", "eval", "exec", "dir", "breakpoint", "_getframe", "currentframe", "f_locals")
-)
+) | {"gi_frame"}  # a frame does not keep its generator alive; only the local does
 _ENDS_FLOW: Final = frozenset((ops.RETURN, ops.RAISE, ops.RERAISE, ops.RAISE_HANDLED, ops.JUMP))
 
 

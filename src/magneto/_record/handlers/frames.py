@@ -8,6 +8,7 @@ import inspect
 import operator
 import sys
 import types
+import warnings
 
 from magneto._bytecode import instructions as ops
 from magneto._bytecode import primitives
@@ -100,6 +101,12 @@ def _eval(r: Recorder, /, *args: Value, **kwargs: Value) -> Result:
 
 @functools.lru_cache(maxsize=1024)
 def _as_function(source: str, variables: frozenset[str]) -> types.CodeType | None:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        code = _compile_expression(source, variables)
+    return None if caught else code  # `eval` has to give them on every call
+
+
+def _compile_expression(source: str, variables: frozenset[str]) -> types.CodeType | None:
     try:
         tree = ast.parse(source.lstrip(" \t"), "<string>", "eval")
     except (SyntaxError, ValueError):
