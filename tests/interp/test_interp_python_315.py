@@ -141,6 +141,13 @@ def test_a_lazy_import_takes_effect_without_a_break(package, statement, use):
     assert (stats.recordings, stats.replays, stats.graph_runs) == (1, 2, 2)
 
 
+def test_a_lazy_import_is_guarded_even_if_only_passed_on(package):
+    compiled = magneto.compile(lambda module: module.SCALE, backend="eager", fullgraph=True)
+    for _ in range(2):
+        assert compiled(module_of(f"lazy from {package} import SCALE")) == 3
+    assert magneto.stats(compiled).native_calls == 0
+
+
 def test_a_lazy_import_on_a_path_not_taken_stays_undone(package):
     program = module_of(f"lazy import {package}\ndef f(x, on): return x * (on and {package}.SCALE)")
     check(program.f, torch.ones(2), False, fullgraph=True)

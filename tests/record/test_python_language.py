@@ -3,6 +3,7 @@
 import abc
 import collections
 import copy
+import functools
 import inspect
 import itertools
 import operator
@@ -191,6 +192,21 @@ def deprecations_are_reported():
 def the_current_frame_is_real():
     secret = 5
     return sys._getframe().f_locals["secret"] == secret
+
+
+@program
+def annotations_follow_their_source():
+    def annotated(x: int) -> str: ...
+
+    def undefined():
+        def inner(x: missing): ...  # noqa: F821
+
+        return inner.__annotations__
+
+    wrapper = functools.wraps(annotated)(lambda: None)
+    copied = dict(wrapper.__annotations__)
+    wrapper.__annotations__ = {"y": float}
+    return copied, getattr(wrapper, "__annotate__", None), outcome(undefined)
 
 
 @program

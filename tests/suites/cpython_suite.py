@@ -8,6 +8,7 @@ Each test that passes natively runs twice more under `magneto.compile`: to recor
 fresh instance to replay. A doctest counts as one test, with each example compiled as a function.
 Stress tests, which make over 10,000 calls, take minutes to record and run only with `--stress`.
 Where Python comes without the package, MAGNETO_CPYTHON_TESTS names a copy's `test` folder.
+Debian ships one in two parts: unpack libpython3.X-testsuite over libpython3.X-stdlib.
 """
 
 import ast
@@ -33,6 +34,7 @@ import unittest
 import warnings
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import magneto
 
@@ -42,7 +44,7 @@ LANGUAGE = """
     class descr descrtut super property metaclass subclassinit isinstance typechecks abc augassign
     binop unary richcmp compare contains index bool unpack unpack_ex extcall keywordonlyarg
     positional_only_arg named_expressions fstring iter iterlen decorators funcattrs opcodes
-    type_params type_aliases
+    type_params type_aliases type_annotations tstring lazy_import
 """.split()
 LIBRARY = """
     dict dictviews list tuple set slice range enumerate builtin sort dataclasses enum functools
@@ -135,6 +137,13 @@ def _watching():
         Machine._enter, Resumption.__init__ = enter, resume
 
 
+def _with_working_memory():
+    """A test that makes every allocation fail would end the process. It fails instead."""
+    if not importlib.util.find_spec("_testcapi"):
+        return contextlib.nullcontext()
+    return mock.patch("_testcapi.set_nomemory", side_effect=AssertionError("needs memory"))
+
+
 class _Method:
     def __init__(self, case):
         self.cls, self.name = type(case), case._testMethodName
@@ -225,7 +234,7 @@ def run_test(case, stress):
     if not stress and type(test) is _Method and _count_calls(test.run_natively) > STRESS_CALLS:
         return STRESS, None
     magneto.reset()
-    with _watching() as (entered, handed_back):
+    with _with_working_memory(), _watching() as (entered, handed_back):
         for stage in ("recording", "replay"):
             if problem := test.run_compiled():
                 break

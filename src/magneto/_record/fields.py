@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -23,13 +24,21 @@ from magneto._trace.checks import ABSENT, inherited, namespace_of
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
+# From 3.14 the first is computed by the second when it is read, and setting one resets the other.
+_ANNOTATION_FIELDS = ("__annotations__", "__annotate__") if sys.version_info >= (3, 14) else ()
+
 
 def read(r: Recorder, obj: Value, owner: type, name: str) -> Value | None:
     """The field that `owner` defines, or None if it is unset."""
     obj = r.own(obj)
     if obj.fields is not None and name in obj.fields:
         return obj.fields[name]  # type: ignore[no-any-return]
-    real = effects.read_field(owner, name, obj.real)
+    try:
+        real = effects.read_field(owner, name, obj.real)
+    except Exception:
+        if name not in _ANNOTATION_FIELDS:
+            raise
+        raise Stop(stops.RAISES, "evaluating annotations") from None
     found: Value | None
     if type(obj) is Input or (
         issubclass(type(obj.real), type) and not is_immutable_class(obj.real)
@@ -58,10 +67,19 @@ def _read_outside(r: Recorder, obj: Value, owner: type, name: str, real: Any) ->
     if direct and real is not ABSENT and not issubclass(kind, type):
         if name == "__globals__":
             return r.read(real, steps.GLOBALS, operand, required=False)
+        if name in _ANNOTATION_FIELDS:
+            return r.read(real, steps.CALL, _computed_field, operand, name)
         return r.read(real, steps.ATTRIBUTE, operand, steps.Name(name))
     found = r.read(real, steps.CALL, effects.read_field, r.constant_operand(owner), name, operand)
     r.guard(steps.IS if real is ABSENT else steps.IS_NOT, found.step, ABSENT)
     return None if real is ABSENT else found
+
+
+def _computed_field(obj: Any, name: str) -> Any:
+    try:
+        return getattr(obj, name)
+    except Exception as error:
+        raise LookupError from error  # which fails the guard
 
 
 def write(r: Recorder, obj: Value, owner: type, name: str, value: Value | None) -> None:
@@ -69,6 +87,9 @@ def write(r: Recorder, obj: Value, owner: type, name: str, value: Value | None) 
     obj = r.own(obj)
     if not isinstance(obj, (Input, Made)):
         raise Stop(stops.UNSUPPORTED, f"setting {owner.__name__}.{name}")
+    resets = owner is types.FunctionType and name in _ANNOTATION_FIELDS
+    if resets and not isinstance(obj, Made):
+        raise Stop(stops.UNSUPPORTED, "changing the annotations of a function from outside")
     given = value or Constant(ABSENT)
     try:
         effects.write_field(owner, name, obj.real, given.real)
@@ -78,11 +99,19 @@ def write(r: Recorder, obj: Value, owner: type, name: str, value: Value | None) 
     if owner is BaseException and name == "__cause__":
         _remember(r, obj, owner, "__suppress_context__", TRUE)
     if isinstance(obj, Made):
+        if resets and not (name == "__annotate__" and given.real is None):
+            _forget(obj, _ANNOTATION_FIELDS[name == "__annotations__"])
         earlier = {key: cls for key, cls in (obj.written or {}).items() if key != name}
         obj.written = {**earlier, name: owner}  # in order, since one field can affect another
     else:
         r.written_fields.add((owner, name))
         r.effect(effects.write_field, Constant(owner), Constant(name), obj, given)
+
+
+def _forget(obj: Made, name: str) -> None:
+    for known in (obj.fields, obj.written):
+        if known:
+            known.pop(name, None)
 
 
 def _remember(r: Recorder, obj: Value, owner: type, name: str, value: Value | None) -> None:

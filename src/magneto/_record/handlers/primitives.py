@@ -66,7 +66,7 @@ def _load_global(r: Recorder, function: Value, name: Value, /) -> Value:
     if type(scope) is Constant:
         return Constant(primitives.load_global(function.real, name.real))
     key = r.pin(name)
-    lazy_imports.settle_global(r, function, name)
+    lazy_imports.settle_global(r, function, scope, name)
     return (
         tables.find_name(r, tables.model(r, scope), key)
         or tables.find_name(r, tables.model(r, namespace(r, function, "__builtins__")), key)
