@@ -34,7 +34,9 @@ def outcome(call, *args):
         return error
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "backend", ["eager", pytest.param("aot_eager", marks=pytest.mark.slow), BACKENDS[-1]]
+)
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_arithmetic_on_an_item_raises_as_in_eager(name, backend):
     def fn(x):

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import random
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from research_cases import CASES
 from torch.utils import _pytree as pytree
 
 import magneto
-from support import CountingBackend, assert_same, seed
+from support import CountingBackend, assert_same
 
 for theme in ("losses", "layers", "functions", "models", "assorted", "branching"):
     importlib.import_module(f"research_{theme}")
@@ -23,12 +24,20 @@ BREAKING = [name for name, case in CASES.items() if case.breaks]
 WHOLE = [name for name in CASES if name not in BRANCHING + BREAKING]
 # One graph for the recorder, which PyTorch's compilers refuse: they ask for a tensor's values.
 NEEDING_VALUES = {"AlignmentFreeLoss", "KernelDensity", "MeanOverLengths"}
+NEEDING_VALUES |= {"DurationExpander", "HardExampleMining"}
 MODES = [
-    ("eager", False),
     ("eager", True),
+    pytest.param("eager", False, marks=pytest.mark.slow),
     pytest.param("aot_eager", True, marks=pytest.mark.slow),
     pytest.param("inductor", True, marks=pytest.mark.slow),
 ]
+
+
+def seed(value=0):
+    """For the CPU alone, which is several times faster."""
+    random.seed(value)
+    np.random.seed(value)
+    torch.default_generator.manual_seed(value)
 
 
 def frozen(value):
@@ -70,6 +79,22 @@ def history(case, model, call, training):
     return seen
 
 
+def is_identical(got, want):
+    """A quick way past `assert_same`, which it implies."""
+    if type(got) is not type(want):
+        return False
+    if isinstance(want, torch.Tensor):
+        alike = (got.dtype, got.requires_grad) == (want.dtype, want.requires_grad)
+        return alike and torch.equal(got, want)
+    if isinstance(want, dict):
+        return is_identical(list(got.items()), list(want.items()))
+    if isinstance(want, (list, tuple)):
+        return len(got) == len(want) and all(map(is_identical, got, want))
+    if isinstance(want, np.ndarray):
+        return got.dtype == want.dtype and np.array_equal(got, want)
+    return got == want
+
+
 def compare(case, backend, training, **settings):
     def build():
         seed()
@@ -78,7 +103,9 @@ def compare(case, backend, training, **settings):
     reference, model, counter = build(), build(), CountingBackend(backend)
     compiled = magneto.compile(model, backend=counter, **settings)
     want = history(case, reference, reference, training)
-    assert_same(history(case, model, compiled, training), want, loose=backend == "inductor")
+    got = history(case, model, compiled, training)
+    if not is_identical(got, want):
+        assert_same(got, want, loose=backend == "inductor")
     return counter, magneto.stats(compiled)
 
 

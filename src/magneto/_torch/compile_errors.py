@@ -22,6 +22,7 @@ _VALUE_ERROR_TEXTS = (
     *(name for names in _VALUE_ERRORS.values() for name in names),
     "data-dependent",
     "unbacked",
+    "to have been codegen-ed",  # Inductor has lost track of a number that comes from a tensor
 )
 _SYMBOL_MIXUP = re.compile(r"\bu\d+ -> u\d+")  # two symbols for what turned out to be one value
 

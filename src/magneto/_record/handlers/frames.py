@@ -15,6 +15,7 @@ from magneto._bytecode import primitives
 from magneto._bytecode.instructions import NULL, Routine
 from magneto._interp.frames import Frame
 from magneto._record import attributes, fields, pure, stops, tables
+from magneto._record.handlers import listing
 from magneto._record.handlers.primitives import namespace
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
@@ -72,10 +73,8 @@ def _watch_frames(r: Recorder, setting: Value, /) -> Value:
 
 
 @handles(dir)
-def _dir(r: Recorder, obj: Value | None = None, /) -> Value:
-    if obj is None:
-        _inspect_frame(r)
-    raise Stop(stops.UNKNOWN_CALL, "dir")
+def _dir(r: Recorder, obj: Value | None = None, /) -> Result:
+    return _inspect_frame(r) if obj is None else r.run(listing.sorted_names, obj)
 
 
 @handles(exec, breakpoint, inspect.currentframe)

@@ -1,11 +1,10 @@
-"""State that the standard library keeps in C: context variables, weak references, randomness."""
+"""State that the standard library keeps in C: context variables, weak references, modules."""
 
 from __future__ import annotations
 
 import contextvars
 import importlib
 import importlib.util
-import random
 import sys
 import threading
 import weakref
@@ -16,8 +15,8 @@ from magneto._record import pure, settling, stops
 from magneto._record.handlers.primitives import loaded_module
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles, methods
-from magneto._record.stops import Stop, name_of
-from magneto._record.values import NONE, TRUE, Constant, Drawn, Input, Made, Produced, Value, reals
+from magneto._record.stops import Stop
+from magneto._record.values import NONE, TRUE, Constant, Input, Made, Produced, Value
 from magneto._trace import steps
 from magneto._trace.checks import ABSENT
 
@@ -118,58 +117,6 @@ def _import_module(r: Recorder, name: Value, /, package: Value = NONE) -> Value:
     if target not in sys.modules:
         settling.run_now(r, importlib.import_module, [name, package], {})
     return loaded_module(r, target)
-
-
-def _draw(function: Any) -> Any:
-    """Draws are made between the guards and the graph, in their order."""
-
-    def handler(r: Recorder, generator: Value, /, *args: Value, **kwargs: Value) -> Value:
-        if r.type_of(generator) is not random.Random:
-            raise Stop(stops.UNKNOWN_CALL, name_of(function))
-        step = _outside(r, generator).step
-        arguments = [pure.literal(r, arg) for arg in (*args, *kwargs.values())]
-        if not all(map(pure.is_scalar, arguments)):
-            raise Stop(stops.UNKNOWN_CALL, name_of(function))
-        state = generator.real.getstate()
-        try:
-            real = function(generator.real, *reals(args), **{k: v.real for k, v in kwargs.items()})
-        except (TypeError, ValueError):
-            generator.real.setstate(state)
-            raise Stop(stops.RAISES, name_of(function)) from None
-        if step not in r.memo:
-            r.memo[step] = saved = steps.Step(steps.CALL, (random.Random.getstate, step))
-            r.draws.append(saved)
-            r.undo.insert(0, steps.Step(steps.CALL, (random.Random.setstate, step, saved), True))
-        r.draws.append(
-            draw := steps.Step(steps.CALL, (function, step, *arguments), True, (*kwargs,))
-        )
-        return Drawn(real, draw)
-
-    return handler
-
-
-for _name in [
-    "random",
-    "getrandbits",
-    "uniform",
-    "randint",
-    "randrange",
-    "gauss",
-    "normalvariate",
-    "triangular",
-    "betavariate",
-    "expovariate",
-    "gammavariate",
-    "lognormvariate",
-]:
-    handles(getattr(random.Random, _name))(_draw(getattr(random.Random, _name)))
-
-
-@handles(
-    *(getattr(random.Random, name) for name in ["seed", "shuffle", "choice", "choices", "sample"])
-)
-def _opaque_draw(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
-    raise Stop(stops.UNKNOWN_CALL, "a random choice")
 
 
 def _query(function: Any) -> Any:

@@ -157,7 +157,10 @@ class GraphBuilder:
             divides = _LATE_ARITHMETIC.get(value.maker) in (operator.mod, operator.floordiv)
             if value.maker in _LATE_ARITHMETIC and not (divides and _may_be_huge(value.args[0])):
                 operands = [self.number(r, operand) for operand in value.args]
-                return self.add(r, FUNCTION, _LATE_ARITHMETIC[value.maker], operands, {}, BY_VALUES)
+                function = _LATE_ARITHMETIC[value.maker]
+                if function is operator.pow and _is_square(value):  # the base may be negative
+                    function, operands = operator.mul, [operands[0]] * 2
+                return self.add(r, FUNCTION, function, operands, {}, BY_VALUES)
         raise Stop(stops.TENSOR_VALUE, "a number taken from a tensor")
 
     def infer_sizes(self, r: Recorder, node: Node) -> list[Value | None]:
@@ -328,3 +331,7 @@ def _may_be_huge(value: Value) -> bool:
     )
     grows = function is operator.pow or (function is operator.mul and not is_scaling)
     return grows or any(map(_may_be_huge, value.args))
+
+
+def _is_square(power: Late) -> bool:
+    return power.args[1].real == 2 and type(power.real) is type(power.args[0].real)

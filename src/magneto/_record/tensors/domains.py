@@ -67,9 +67,9 @@ def assume_defined(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
 
 
 def _for_power(exponent: float) -> Conditions:
-    """A float overflows, a root of a negative number is complex, and 0 has no inverse."""
+    """A float overflows, 0 has no inverse, and Inductor takes the base to be positive."""
     if not abs(exponent) <= _LARGEST_EXPONENT:
         return [(operator.lt, -math.inf)]
     if exponent < 0:
         return [(operator.gt, 2.0**-53), (operator.lt, 2**53)]
-    return _within(2**53) if exponent % 1 == 0 else [(operator.ge, 0), (operator.lt, 2**53)]
+    return _within(2**53) if exponent == 2 else [(operator.ge, 0), (operator.lt, 2**53)]

@@ -8,11 +8,19 @@ from typing import Any
 
 import torch
 
-from magneto._record import fields, pure, stops
+from magneto._record import fields, pure, sequences, stops
 from magneto._record.recorder import Recorder
 from magneto._record.registry import HandlerT, gets, handles, sets
 from magneto._record.stops import Stop
-from magneto._record.tensors import assumptions, inputs, operations, overrides, scalars, sizes
+from magneto._record.tensors import (
+    assumptions,
+    inputs,
+    layouts,
+    operations,
+    overrides,
+    scalars,
+    sizes,
+)
 from magneto._record.tensors.operations import (
     Arguments,
     Keywords,
@@ -52,13 +60,27 @@ def _can_share_data(r: Recorder, /, *args: Value) -> Value:
 def _layout(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
     tensor = inputs.inspect(r, args[0])
     if type(tensor) is not Input or tensor.content.node.variance == FIXED:
-        if type(tensor) is not Input:
+        if type(tensor) is not Input and tensor.node and tensor.node.variance != FIXED:
+            if proved := _proved_layout(r, method, [tensor, *args[1:]], kwargs):
+                return proved
             sizes.settle_layout(r, tensor)
         return answer(r, method, args, kwargs)
     real = answer(r, method, args, kwargs).real
     found = r.read(real, steps.CALL, method, *map(r.entry_operand, (*args, *kwargs.values())))
     found.step.keywords = tuple(kwargs)
     return found
+
+
+def _proved_layout(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value | None:
+    given = [*args[1:], *kwargs.values()]
+    if method.__name__ == "is_contiguous":
+        in_any_format = any(each.real is not torch.contiguous_format for each in given)
+        is_settled = layouts.settle_contiguity(r, args[0], in_any_format)
+        return answer(r, method, args, kwargs) if is_settled else None
+    if (strides := layouts.strides(r, args[0])) is None:
+        return None
+    is_whole = type(answer(r, method, args, kwargs).real) is tuple
+    return sequences.new_tuple(strides) if is_whole else strides[given[0].real]
 
 
 @special("size")

@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import copy
 import types
 from typing import Any
 
 import torch
 
-from magneto._record import attributes, sequences, stops, tables
+from magneto._record import sequences, stops
 from magneto._record.polyfills import tensors as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import (
-    inputs,
     kinds,
-    metadata,
     operations,
-    sizes,
 )
 from magneto._record.values import (
     Constant,
-    Made,
-    Produced,
     Result,
     Value,
 )
-from magneto._torch import tensors
 
 
 def _python_method(name: str, method: Any) -> Any:
@@ -62,7 +55,6 @@ for _name in [
     "__array__",
     "__repr__",
     "__format__",
-    "__reduce_ex__",
     "__contains__",
 ]:
     _stop(stops.TENSOR_VALUE._replace(inspects_stack=True), getattr(torch.Tensor, _name))
@@ -75,26 +67,6 @@ for _name in [
     "data_ptr",
 ]:
     _stop(stops.UNKNOWN_CALL, getattr(torch.Tensor, _name))
-
-
-@handles(torch.Tensor.__deepcopy__)
-def _deep_copy(r: Recorder, tensor: Value, memo: Value, /) -> Value:
-    """Tensors that share storage, and are copied together, share the copy's storage too."""
-    tensor = inputs.inspect(r, tensor)
-    callers = [frame.function.real.__globals__ for frame in r.frames[-2:]]
-    is_alone = callers[0] is not callers[1] is vars(copy) and type(memo) is Made and not memo.real
-    own = attributes.instance_table(r, tensor, type(tensor.real), create=False)
-    sizes.settle_layout(r, tensor)
-    if (
-        type(tensor.real) is not torch.Tensor
-        or not (is_alone or (type(tensor) is Produced and tensors.is_sole_owner(tensor.real)))
-        or not tensor.real.is_contiguous()
-        or tensor.real.requires_grad
-        or not r.is_object(metadata.autograd_field(r, tensor, "grad"), None)
-        or (own is not None and not tables.is_empty(r, own))
-    ):
-        raise Stop(stops.UNSUPPORTED, "a deep copy of this tensor")
-    return operations.apply_method(r, "clone", tensor)
 
 
 def _seed(r: Recorder, function: Any, args: list[Value], kwargs: dict[str, Value]) -> Result:

@@ -8,6 +8,7 @@ real result.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -270,6 +271,35 @@ def _reduction(
     return Shape(
         1 if d in dims else size for d, size in enumerate(tensor) if keepdim or d not in dims
     )
+
+
+def _max_pool(
+    count: int,
+    a: Arithmetic,
+    tensor: Shape,
+    /,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Shape | list[Shape]:
+    settings = [_listed([each]) for each in (kernel_size, stride or kernel_size, padding, dilation)]
+    if type(ceil_mode) is not bool or any(type(n) is not int for each in settings for n in each):
+        raise NoRule
+    sizes = list(tensor)
+    for dim in range(-count, 0):
+        kernel, step, pad, spacing = (each[dim % len(each)] for each in settings)
+        slack = 2 * pad - spacing * (kernel - 1) - 1
+        if ceil_mode:  # the last window may overhang, but may not start in the padding
+            slack = min(slack + step - 1, pad - 1)
+        sizes[dim] = a.apply(operator.floordiv, a.add(sizes[dim], slack + step), step)
+    return [Shape(sizes)] * 2 if return_indices else Shape(sizes)
+
+
+for _count in (1, 2, 3):
+    _rule(f"max_pool{_count}d")(functools.partial(_max_pool, _count))
 
 
 @_rule("zeros ones empty rand randn")
