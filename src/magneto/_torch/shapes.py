@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
@@ -90,7 +91,12 @@ class Inference:
         log = logging.getLogger("torch._subclasses.fake_tensor")
         was_disabled, log.disabled = log.disabled, True
         try:
-            with ambient.for_compiling(plain), self._mode, warnings.catch_warnings(action="ignore"):
+            with (
+                ambient.for_compiling(plain),
+                self._mode,
+                enable_python_dispatcher(),  # many kernels in C++ fix the sizes that they are given
+                warnings.catch_warnings(action="ignore"),
+            ):
                 yield
         finally:
             log.disabled = was_disabled

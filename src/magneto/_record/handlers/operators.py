@@ -16,8 +16,7 @@ from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
-from magneto._record.tensors import operations
-from magneto._record.tensors import assumptions
+from magneto._record.tensors import assumptions, operations
 from magneto._record.values import (
     FALSE,
     NONE,
@@ -144,7 +143,16 @@ for _name in ("neg", "pos", "invert", "abs"):
     handles(getattr(operator, _name))(_unary(getattr(operator, _name), f"__{_name}__"))
 handles(abs)(_unary(operator.abs, "__abs__"))
 handles(operator.inv)(_unary(operator.invert, "__invert__"))
-handles(divmod)(_binary(divmod, "divmod", "divmod()", False))
+_divmod_by_methods = _binary(divmod, "divmod", "divmod()", False)
+
+
+@handles(divmod)
+def _divmod(r: Recorder, left: Value, right: Value, /) -> Result:
+    """In two parts, since a number can vary and a tuple cannot."""
+    if {type(left.real), type(right.real)} <= {int, float} and right.real != 0:
+        parts = [r.compute(part, left, right) for part in (operator.floordiv, operator.mod)]
+        return sequences.new_tuple(parts)
+    return _divmod_by_methods(r, left, right)  # type: ignore[no-any-return]
 
 
 @handles(pow)

@@ -298,8 +298,32 @@ def _max_pool(
     return [Shape(sizes)] * 2 if return_indices else Shape(sizes)
 
 
+def _avg_pool(
+    count: int,
+    a: Arithmetic,
+    tensor: Shape,
+    /,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: Any = None,
+) -> Any:
+    return _max_pool(count, a, tensor, kernel_size, stride, padding, 1, ceil_mode)
+
+
 for _count in (1, 2, 3):
     _rule(f"max_pool{_count}d")(functools.partial(_max_pool, _count))
+    _rule(f"avg_pool{_count}d")(functools.partial(_avg_pool, _count))
+
+
+@_rule("pad constant_pad_nd")
+def _pad(a: Arithmetic, tensor: Shape, /, pad: Any, *args: Any, **kwargs: Any) -> Shape:
+    sizes = list(tensor)
+    for index, amount in enumerate(_listed([pad])):
+        sizes[-1 - index // 2] = a.add(sizes[-1 - index // 2], amount)
+    return Shape(sizes)
 
 
 @_rule("zeros ones empty rand randn")
