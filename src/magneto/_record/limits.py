@@ -6,4 +6,5 @@ GRAPH_NODES = 50_000
 OPERATIONS = 3_000_000  # in one segment
 INLINE_DEPTH = 250
 CONTAINER_LENGTH = 10_000  # of an outside container that is read whole
+DRAWN_ITEMS = 256  # of a list that `random` chooses from, or gives
 LISTED_ELEMENTS = 256  # of a `tolist()` that stays in the trace

@@ -13,7 +13,7 @@ from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import calls_instances_of, handles
 from magneto._record.stops import Stop, name_of
-from magneto._record.values import NONE, Made, Result, Value, reals
+from magneto._record.values import NONE, Constant, Made, Result, Value, reals
 from magneto._trace import checks, steps
 
 Arguments = list[Value]
@@ -61,10 +61,8 @@ def _call_partial(r: Recorder, partial: Value, /, *args: Value, **kwargs: Value)
 
 def _getter_maker(cls: Any) -> Any:
     def make(r: Recorder, /, *args: Value) -> Value:
-        if not args or cls is not operator.itemgetter:
-            pure.literal(
-                r, sequences.new_tuple(args[: 1 if cls is operator.methodcaller else None])
-            )
+        if not args or cls is operator.attrgetter:
+            pure.literal(r, sequences.new_tuple(args))
         try:
             return Made(cls(*reals(args)), cls, *args)
         except TypeError as error:
@@ -73,16 +71,48 @@ def _getter_maker(cls: Any) -> Any:
     return make
 
 
-for _cls in (operator.itemgetter, operator.attrgetter, operator.methodcaller):
+for _cls in (operator.itemgetter, operator.attrgetter):
     handles(_cls)(_getter_maker(_cls))
 
 
-@calls_instances_of(operator.itemgetter, operator.attrgetter, operator.methodcaller)
+@calls_instances_of(operator.itemgetter, operator.attrgetter)
 def _getter(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
     if kwargs or len(args) != 1:
         raise Stop(stops.RAISES, name_of(callee.real))
     polyfill = getattr(protocols, f"apply_{type(callee.real).__name__}")
     return r.run(polyfill, args[0], sequences.new_tuple(fields.made_from(r, callee)))
+
+
+def _new_methodcaller(args: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
+    return operator.methodcaller(*args, **dict(keywords))
+
+
+def _methodcaller_parts(caller: Any) -> tuple[Any, ...]:
+    """The inverse of `_new_methodcaller`."""
+    maker, args = caller.__reduce__()
+    if maker is operator.methodcaller:
+        return args, ()
+    return (*maker.args, *args), tuple(maker.keywords.items())
+
+
+@handles(operator.methodcaller)
+def _methodcaller(r: Recorder, name: Value, /, *args: Value, **kwargs: Value) -> Value:
+    if type(pure.literal(r, name)) is not str:
+        raise Stop(stops.RAISES, "methodcaller")
+    pairs = [sequences.new_tuple((Constant(key), value)) for key, value in kwargs.items()]
+    parts = sequences.new_tuple((name, *args)), sequences.new_tuple(pairs)
+    return Made(_new_methodcaller(*reals(parts)), _new_methodcaller, *parts)
+
+
+@calls_instances_of(operator.methodcaller)
+def _call_method(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
+    if kwargs or len(args) != 1:
+        raise Stop(stops.RAISES, name_of(callee.real))
+    if isinstance(callee, Made):
+        return r.run(protocols.apply_methodcaller, args[0], *callee.args)
+    real = _methodcaller_parts(callee.real)
+    parts = r.read(real, steps.CALL, _methodcaller_parts, r.entry_operand(callee))
+    return r.run(protocols.apply_methodcaller, args[0], *sequences.values(r, parts))
 
 
 @calls_instances_of(attributes.CachedFunction)

@@ -96,8 +96,8 @@ def apply_attrgetter(obj: Any, paths: tuple[str, ...]) -> Any:
     return found[0] if len(found) == 1 else tuple(found)
 
 
-def apply_methodcaller(obj: Any, args: tuple[Any, ...]) -> Any:
-    return getattr(obj, args[0])(*args[1:])
+def apply_methodcaller(obj: Any, args: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
+    return getattr(obj, args[0])(*args[1:], **dict(keywords))
 
 
 # Classes

@@ -86,6 +86,10 @@ def make_requiring_grad(function: Any, args: tuple[Any, ...], kwargs: dict[str, 
     return function(*args, **kwargs, requires_grad=False).requires_grad_()
 
 
+def shallow_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.data.requires_grad_() if tensor.requires_grad else tensor.data
+
+
 def legacy_tensor(dtype: torch.dtype, device: Any, args: tuple[Any, ...]) -> torch.Tensor:
     """`torch.FloatTensor(...)` and its like."""
     if len(args) != 1 or isinstance(args[0], int):
