@@ -199,3 +199,27 @@ def test_an_item_as_an_index_stays_in_the_graph(dynamic):
         args = torch.randn(4, 3), torch.tensor(chosen)
         assert_same(compiled(*args), fn(*args))
     assert (magneto.stats(compiled).recordings, magneto.stats(compiled).graph_runs) == (1, 2)
+
+
+def test_a_result_that_is_its_operand_for_some_strides():
+    def tagged(x):
+        x.tag = 1
+        return x
+
+    def has_tag(x):
+        return x + hasattr(x.contiguous(), "tag")
+
+    def is_same(x):
+        return x + (x.contiguous() is x)
+
+    def set_tag(x):
+        x.contiguous().other = 2
+        return x + getattr(x, "other", 0)
+
+    makers = [lambda: torch.ones(3, 4).t(), lambda: torch.ones(2, 5)] * 2
+    makers += [lambda make=make: tagged(make()) for make in makers]
+    for fn in (has_tag, is_same, set_tag):
+        compiled = magneto.compile(fn, backend="eager", dynamic=True)
+        for make in makers:
+            assert_same(compiled(make()), fn(make()))
+        assert magneto.stats(compiled).graph_runs >= 4

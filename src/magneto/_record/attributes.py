@@ -30,6 +30,7 @@ _NOT_DATA = frozenset({types.FunctionType, staticmethod, classmethod, *C_METHOD_
 # Their C getters and setters only load and store.
 _PLAIN_OWNERS = (types.FunctionType, types.CellType, BaseException, collections.deque, OSError)
 _PLAIN_CLASS_FIELDS = ("__name__", "__qualname__", "__module__", "__mro__", "__bases__", "__doc__")
+_OF_AN_OPERAND = "an attribute of a result that may be its own operand"
 _GET_SLOT, _SET_SLOT = 58, 69  # Py_tp_getattro and Py_tp_setattro, of the stable ABI
 _slot_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
     ("PyType_GetSlot", ctypes.pythonapi)
@@ -125,6 +126,9 @@ def _find_on_instance(r: Recorder, obj: Value, cls: type, name: str) -> Any:
     inherited = r.lookup(cls, name)
     if inherited is not None and _is_data_descriptor(r, inherited):
         return _describe(r, inherited, obj, cls)
+    if inherited is None and (operand := getattr(obj, "may_be_operand", None)):
+        if _find_on_instance(r, operand, r.type_of(operand), name):
+            raise Stop(stops.UNSUPPORTED, _OF_AN_OPERAND)
     table = instance_table(r, obj, cls, create=False)
     if table is not None and (own := tables.find_name(r, table, name)):
         return own
@@ -266,6 +270,8 @@ def instance_table(r: Recorder, obj: Value, cls: type, create: bool = True) -> t
         return None
     if not create and type(obj) is not Input and type(obj) is not Constant:
         return None
+    if getattr(obj, "may_be_operand", None):
+        raise Stop(stops.UNSUPPORTED, _OF_AN_OPERAND)
     descriptor = r.lookup(cls, "__dict__")
     if descriptor is not None and r.type_of(descriptor) not in _FIELD_TYPES:
         raise Stop(stops.UNSUPPORTED, f"the class {cls.__name__}, which overrides __dict__,")

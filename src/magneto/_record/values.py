@@ -112,7 +112,7 @@ class Produced(Value):
     """A tensor from the graph."""
 
     known = False  # its contents follow from constants alone
-    may_be_operand = False  # for other sizes, the operation may or may not give its operand back
+    may_be_operand: Value | None = None  # which the operation gives back for some sizes or strides
     node: Node
 
     def __init__(self, real: torch.Tensor, node: Node) -> None:

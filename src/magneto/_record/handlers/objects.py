@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 import types
 
+import torch
+
 from magneto._bytecode.instructions import NULL
 from magneto._record import attributes, fields, stops
 from magneto._record.polyfills import protocols
@@ -81,8 +83,9 @@ def _class_flags(r: Recorder, cls: Value) -> Value:
 
 @handles(operator.is_)
 def _is(r: Recorder, left: Value, right: Value, /) -> Value:
-    if any(getattr(side, "may_be_operand", False) for side in (left, right)):
-        r.graph.specialise(r)
+    if any(getattr(side, "may_be_operand", None) for side in (left, right)):
+        if all(issubclass(r.type_of(side), torch.Tensor) for side in (left, right)):
+            r.graph.specialise(r)
     return boolean(r.is_same(left, right))
 
 

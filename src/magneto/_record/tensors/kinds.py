@@ -69,6 +69,7 @@ KEEPING_BY_TYPE = _names(
     """float double half bfloat16 long int bool byte cpu cuda type type_as as_tensor flatten
     dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout attach_backward"""
 )
+KEEPING_BY_LAYOUT = _names("contiguous")
 ATTENDING = _names(
     """scaled_dot_product_attention multi_head_attention_forward _native_multi_head_attention
     _transformer_encoder_layer_fwd"""

@@ -403,8 +403,8 @@ def _wrap_tensor(r: Recorder, outcome: _Outcome, result: torch.Tensor, node: Nod
     produced = Produced(result, node)
     if outcome.known:
         _note_known(r, produced)
-    if same:
-        produced.may_be_operand = True
+    if same or (node.variance != FIXED and outcome.name in kinds.KEEPING_BY_LAYOUT):
+        produced.may_be_operand = same or outcome.operands[0]
     return produced
 
 
