@@ -155,7 +155,9 @@ class GraphBuilder:
                 self.last_fallible = len(self.nodes)
                 return self.add(r, METHOD, value.maker.__name__, args, {}, BY_VALUES)
             divides = _LATE_ARITHMETIC.get(value.maker) in (operator.mod, operator.floordiv)
-            if value.maker in _LATE_ARITHMETIC and not (divides and _may_be_huge(value.args[0])):
+            to_decimals = value.maker is round and len(value.args) > 1  # kernels round ties apart
+            is_exact = not (to_decimals or (divides and _may_be_huge(value.args[0])))
+            if value.maker in _LATE_ARITHMETIC and is_exact:
                 operands = [self.number(r, operand) for operand in value.args]
                 function = _LATE_ARITHMETIC[value.maker]
                 if function is operator.pow and _is_square(value):  # the base may be negative

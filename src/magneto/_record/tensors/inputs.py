@@ -84,7 +84,7 @@ def inspect(r: Recorder, tensor: Value) -> Value:
     if tensor.node is None:
         cls = type(tensor.real)
         if cls is not torch.Tensor and cls is not torch.nn.Parameter:
-            if issubclass(cls, torch.nn.parameter.UninitializedTensorMixin):
+            if issubclass(cls, torch.nn.parameter.UninitializedTensorMixin):  # type: ignore[attr-defined]
                 raise Stop(stops.UNSUPPORTED, "a lazy module's tensor, which has no sizes yet,")
             r.modes.has_overrides = True
             override = r.lookup(cls, "__torch_dispatch__")
