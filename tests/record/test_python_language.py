@@ -206,7 +206,8 @@ def annotations_follow_their_source():
     wrapper = functools.wraps(annotated)(lambda: None)
     copied = dict(wrapper.__annotations__)
     wrapper.__annotations__ = {"y": float}
-    return copied, getattr(wrapper, "__annotate__", None), outcome(undefined)
+    name = getattr(annotated, "__annotate__", annotated).__qualname__
+    return copied, name, getattr(wrapper, "__annotate__", None), outcome(undefined)
 
 
 @program

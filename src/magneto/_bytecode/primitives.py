@@ -240,7 +240,14 @@ def make_function(
         function.__annotations__ = dict(zip(annotations[::2], annotations[1::2], strict=True))
     if annotate is not None:
         function.__annotate__ = annotate
+        if _RENAMES_ANNOTATE:
+            annotate.__qualname__ = f"{function.__qualname__}.__annotate__"
     return function
+
+
+# Most releases of 3.14 do so as they attach it; from 3.15 the compiler gives it that name.
+_SAMPLE: Final[Any] = getattr(make_function, "__annotate__", None)
+_RENAMES_ANNOTATE: Final = bool(_SAMPLE and _SAMPLE.__qualname__ != _SAMPLE.__code__.co_qualname)
 
 
 def exception_matches(exception: BaseException, classes: Any) -> bool:
