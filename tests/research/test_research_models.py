@@ -1,8 +1,14 @@
-"""Research code is one graph, and leaves what eager leaves: results, state and gradients."""
+"""Research code is one graph, and leaves what eager leaves: results, state and gradients.
 
+PYTHONPATH=tests python tests/research/test_research_models.py [--torch-compile] [name or file ...]
+"""
+
+import collections
 import copy
 import importlib
 import random
+import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -13,7 +19,7 @@ from torch.utils import _pytree as pytree
 import magneto
 from support import CountingBackend, assert_same
 
-for theme in ("losses", "layers", "functions", "models", "assorted", "branching"):
+for theme in "losses layers functions models assorted branching vision sequences".split():
     importlib.import_module(f"research_{theme}")
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -138,3 +144,44 @@ def test_model_that_still_breaks_is_right(name, backend, training):
 def test_model_still_breaks_for_the_reason_given(name):
     with pytest.raises(magneto.GraphBreakError, match=CASES[name].breaks):
         compare(CASES[name], "eager", True, fullgraph=True)
+
+
+def run_magneto(case):
+    counter, stats = compare(case, "eager", True, fullgraph=True)
+    if counter.runs != CALLS - stats.recordings or not counter.runs:
+        raise RuntimeError(f"{stats.recordings} recordings, and the graph ran {counter.runs} times")
+
+
+def run_torch_compile(case):
+    torch.compiler.reset()
+    seed()
+    model = case.build().train()
+    history(case, model, torch.compile(model, backend="eager", fullgraph=True), True)
+
+
+def count_whole_models(run, chosen):
+    """Prints the counts, without the models that branch on values. Gives how many are wrong."""
+    whole, tried, wrong = collections.Counter(), collections.Counter(), 0
+    for name, case in CASES.items():
+        file = case.build.__module__
+        if case.branches or (chosen and name not in chosen and file not in chosen):
+            continue
+        tried[file] += 1
+        try:
+            run(case)
+        except Exception as error:
+            wrong += (differs := run is run_magneto and isinstance(error, AssertionError))
+            detail = " ".join(str(error).split())[:260]
+            print(f"{'wrong' if differs else 'split'}: {name}: {detail}", flush=True)
+        else:
+            whole[file] += 1
+    for file, count in tried.items():
+        print(f"{file}: {whole[file]} of {count} in one graph")
+    print(f"total: {whole.total()} of {tried.total()} in one graph")
+    return wrong
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    run = run_torch_compile if "--torch-compile" in sys.argv else run_magneto
+    sys.exit(count_whole_models(run, [arg for arg in sys.argv[1:] if arg[0] != "-"]) > 0)
