@@ -26,7 +26,7 @@ class NamesMadeUp(nn.Module):
         return "{a.shape}".format(**locals()), vars()["a"] * b
 
 
-@case(breaks="what time reads")
+@case()
 class TimedBlock(nn.Module):
     def forward(self, x):
         start = time.time()
@@ -80,14 +80,14 @@ class MinMaxObserver(nn.Module):
         return ((x / scale + zero).round().clamp(0, 255) - zero) * scale
 
 
-@case(breaks="operand of pow")
+@case()
 class PowerOfTwoScale(nn.Module):
     def forward(self, x):
         top = x.abs().max().data.cpu().item()
         return x / 2 ** math.ceil(math.log2(top + 1e-12))
 
 
-@case(breaks="operand of sqrt")
+@case()
 class NormalisedByNumpy(nn.Module):
     def forward(self, x):
         return x / np.sqrt(x.pow(2).sum().item()) + np.mean([t.mean().item() for t in x])
@@ -200,7 +200,7 @@ class KernelDensity(nn.Module):
         return torch.cholesky_solve(x, root) / median, torch.logdet(cov), torch.pinverse(cov)
 
 
-@case(MATRIX, labels(4), breaks="bincount")
+@case(MATRIX, labels(4))
 class PrototypeLoss(nn.Module):
     def forward(self, x, target):
         counts = np.bincount(target.cpu().numpy(), minlength=4)
@@ -336,7 +336,7 @@ class SoftHistogram(nn.Module):
         return torch.tensor(bins) / x.numel(), torch.histc(x.data, 4, 0, 1), x.kthvalue(2)[0]
 
 
-@case(breaks="changes with every call")
+@case()
 class ThresholdByQuantile(nn.Module):
     def forward(self, x):
         ordered = x.view(-1).sort()[0]

@@ -140,7 +140,7 @@ class AnnealedMargin(nn.Module):
         return F.cross_entropy(out, target)
 
 
-@case(MATRIX, labels(4), breaks="changes with every call")
+@case(MATRIX, labels(4))
 class SmoothedLabels(nn.Module):
     def forward(self, x, target):
         wanted = x.data.clone()

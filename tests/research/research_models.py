@@ -408,7 +408,7 @@ class DurationExpander(nn.Module):
 # Sequences
 
 
-@case(SEQUENCE, labels(4), breaks="packed sequence")
+@case(SEQUENCE, labels(4))
 class SortedEncoder(nn.Module):
     def __init__(self):
         super().__init__()

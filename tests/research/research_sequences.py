@@ -89,7 +89,7 @@ class LockedDropoutTagger(nn.Module):
         return out, torch.cat([h[-2], h[-1]], 1)
 
 
-@case(SEQUENCE, labels(4), breaks="packed sequence")
+@case(SEQUENCE, labels(4))
 class PaddedTagger(nn.Module):
     def __init__(self):
         super().__init__()
@@ -381,9 +381,9 @@ class FourierBasisSpectrogram(nn.Module):
 @case((4, 8, 4))
 class StripeMasking(nn.Module):
     def forward(self, x):
+        x = x.clone()
         if self.training is False:
             return x
-        x = x.clone()
         for n in range(x.shape[0]):
             distance = torch.randint(low=0, high=3, size=(1,))[0]
             bgn = torch.randint(low=0, high=x.shape[1] - distance, size=(1,))[0]

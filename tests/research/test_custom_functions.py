@@ -215,3 +215,14 @@ def test_known_difference_a_compiled_backward_gives_zeros_for_a_computed_none():
 
     assert gradient_of_second_input(backward, "eager") is None
     assert_same(gradient_of_second_input(backward, "aot_eager"), torch.zeros(2))
+
+
+def test_known_difference_the_context_is_a_plain_object_and_the_node_has_one_name():
+    seen = []
+    custom = function(lambda ctx, x: seen.append(ctx) or x * 2, lambda ctx, grad: grad)
+    compiled = magneto.compile(custom, backend="eager", fullgraph=True)
+    for _ in range(2):
+        result = compiled(torch.ones(2, requires_grad=True))
+        assert result.grad_fn.name() == "CustomFunctionBackward"
+        assert not isinstance(seen[-1], torch.autograd.function.FunctionCtx)
+    assert magneto.stats(compiled).graph_runs == 1

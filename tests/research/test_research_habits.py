@@ -4,6 +4,7 @@ import math
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -128,6 +129,13 @@ def test_checkpoint_without_gradients_is_a_call_that_still_warns(use_reentrant):
     assert counter.runs == 2
 
 
+def test_known_difference_ndindex_gives_a_product():
+    compiled = magneto.compile(lambda: np.ndindex(2, 1), backend="eager", fullgraph=True)
+    for _ in range(2):
+        assert not isinstance(indices := compiled(), np.ndindex)
+        assert list(indices) == [(0, 0), (1, 0)]
+
+
 def slope_of_an_intermediate(x):
     hidden = x * 2
     return torch.autograd.grad(hidden.sin().sum(), [hidden], create_graph=True)[0]
@@ -157,3 +165,14 @@ def test_autograd_reaches_inside_the_graph_that_it_ends(fn):
     for _ in range(3):
         assert_same(observe(compiled), observe(fn))
     assert magneto.stats(compiled).graph_runs == 2
+
+
+@pytest.mark.parametrize(
+    "fn", [slope_of_an_intermediate, slope_at_a_random_point, hook_after_a_use]
+)
+def test_a_graph_that_autograd_reaches_into_runs_uncompiled(fn):
+    counter = CountingBackend()
+    compiled = magneto.compile(fn, backend=counter)
+    for _ in range(2):
+        compiled(torch.ones(2, requires_grad=True))
+    assert (magneto.stats(compiled).graph_runs, counter.graphs) == (1, [])

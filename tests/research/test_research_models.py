@@ -30,7 +30,8 @@ BREAKING = [name for name, case in CASES.items() if case.breaks]
 WHOLE = [name for name in CASES if name not in BRANCHING + BREAKING]
 # One graph for the recorder, which PyTorch's compilers refuse: they ask for a tensor's values.
 NEEDING_VALUES = {"AlignmentFreeLoss", "KernelDensity", "MeanOverLengths"}
-NEEDING_VALUES |= {"DurationExpander", "HardExampleMining"}
+NEEDING_VALUES |= {"DurationExpander", "HardExampleMining", "SortedEncoder", "PaddedTagger"}
+NEEDING_VALUES |= {"PowerOfTwoScale", "PrototypeLoss", "ThresholdByQuantile"}
 MODES = [
     ("eager", True),
     pytest.param("eager", False, marks=pytest.mark.slow),
@@ -123,7 +124,7 @@ def test_model_is_one_graph(name, backend, training):
         return
     counter, stats = compare(CASES[name], backend, training, fullgraph=True)
     assert stats.recordings <= CASES[name].recordings
-    assert counter.runs == CALLS - stats.recordings
+    assert counter.runs == stats.graph_runs == CALLS - stats.recordings
 
 
 @pytest.mark.parametrize(("backend", "training"), MODES)
@@ -148,8 +149,8 @@ def test_model_still_breaks_for_the_reason_given(name):
 
 def run_magneto(case):
     counter, stats = compare(case, "eager", True, fullgraph=True)
-    if counter.runs != CALLS - stats.recordings or not counter.runs:
-        raise RuntimeError(f"{stats.recordings} recordings, and the graph ran {counter.runs} times")
+    if not 0 < counter.runs == stats.graph_runs == CALLS - stats.recordings:
+        raise RuntimeError(f"not every replay ran the graph to its end: {stats}")
 
 
 def run_torch_compile(case):

@@ -68,7 +68,7 @@ def test_a_loop_of_breaks_with_no_tensor_work_goes_native():
     def fn(x):
         y = x.sin()
         for _ in range(5 * limits.IDLE_SEGMENTS):
-            time.monotonic()
+            time.gmtime(0)
         return y + is_native("y")
 
     counter, _, messages = observe(fn, [(torch.randn(3),)] * 3)

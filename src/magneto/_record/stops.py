@@ -38,6 +38,11 @@ TENSOR_METADATA = Reason(
     "Use the out-of-place form.",
 )
 RAISES = Reason("raises", "{} raises here", "Test for the condition instead of catching the error.")
+TIMED = Reason(
+    "timed",
+    "a clock is read between earlier tensor operations and {}",
+    "Read it only before the first of them and after the last.",
+)
 REQUESTED = Reason("requested", "{} asks for a break", "Remove it.")
 CHANGING_VALUE = Reason(
     "changing-value",

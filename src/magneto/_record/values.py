@@ -120,6 +120,22 @@ class Produced(Value):
         self.node = node
 
 
+class Unranked(Made):
+    """The `squeeze()` of the 1-d tensor `args[0]`, whose `count` of elements depends on values.
+
+    A replay squeezes after the graph. If it is inspected, it becomes a Produced.
+    """
+
+    def __init__(self, column: Value, count: Value) -> None:
+        super().__init__(column.real.squeeze(), torch.squeeze, column)
+        self.count = count
+
+    def become_column(self) -> None:
+        """In place, since it may have been stored anywhere by now."""
+        self.node = self.args[0].node
+        self.__class__ = Produced  # type: ignore[assignment]
+
+
 if TYPE_CHECKING:
     Result = Value | Frame[Value]
 else:

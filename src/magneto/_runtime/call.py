@@ -133,14 +133,20 @@ class Call(Progress):
             assert cause is not None
             if not isinstance(cause, Exception):
                 self.raise_at_next_operation(cause)
-            self.site.replays = tuple(each for each in self.site.replays if each is not replay)
-            replay.ambient = ()  # so that nothing that still links to it runs it
+            self._discard(replay)
             report_fault("A guard of Magneto's failed", cause, misses.NATIVELY)
         elif type(error) is not GraphFailed:
             ambient.restore(replay.segment.ambient)
             self.finish_natively(thrown=error)
+        elif replay.segment.traits.guesses and not self.site.hints.fullgraph:
+            self.site.hints.no_guesses = True
+            self._discard(replay)
         del error, cause
         self.finish_natively(*self.take_arrival())
+
+    def _discard(self, replay: Replay) -> None:
+        self.site.replays = tuple(each for each in self.site.replays if each is not replay)
+        replay.ambient = ()  # so that nothing that still links to it runs it
 
     def _miss(self, now: tuple[Any, ...]) -> Replay | None:
         site = self.site

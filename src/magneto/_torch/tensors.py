@@ -224,6 +224,12 @@ def with_data(tensor: torch.Tensor, data: torch.Tensor) -> Any:
         return _WithData.apply(tensor, data)  # type: ignore[no-untyped-call]
 
 
+def call_with_lengths(name: str, data: torch.Tensor, lengths: torch.Tensor, *rest: Any) -> Any:
+    """One of torch's operators for packed sequences, which read `lengths` straight from memory."""
+    bool(lengths.any())  # a compiler's stand-in has no memory, and refuses this in an orderly way
+    return getattr(torch, name)(data, lengths, *rest)
+
+
 def script_source(function: Any) -> Any:
     """The Python function that a TorchScript function was compiled from, if that is known."""
     return getattr(function, "_torchdynamo_inline", None)

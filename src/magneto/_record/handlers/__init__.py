@@ -25,6 +25,7 @@ _FAMILIES = [
     "handlers.deferred",
     "handlers.state",
     "handlers.draws",
+    "handlers.clocks",
     "polyfills.builtins",
     "polyfills.copying",
     "polyfills.dicts",

@@ -68,6 +68,8 @@ def _launch(r: Recorder, kernel: Value, grid: Value, given: Value, chosen: Value
     from magneto._torch import triton as adapter  # slow to import, and few programs need it
 
     name, arguments, options = kernel.real.__name__, _entries(r, given), _entries(r, chosen)
+    if r.graph.is_closed:
+        raise Stop(stops.TIMED, name)
     options |= {key: value for key, value in arguments.items() if key in adapter.OPTIONS}
     settings = {key: pure.literal(r, value) for key, value in options.items()}
     settings = {key: value for key, value in settings.items() if value is not None}

@@ -15,6 +15,7 @@ from magneto._bytecode import instructions as ops
 from magneto._bytecode.instructions import Instruction
 from magneto._interp.standins import place_of
 from magneto._record import pure, stops
+from magneto._record.polyfills import sequences
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, operations, sizes
@@ -75,6 +76,9 @@ def _is_expected(r: Recorder, outcome: bool) -> bool:
     if frame.routine.code is modules.DETECT_CAUSAL_MASK.__code__:
         return True  # a model passes the same kind of mask on every call
     code, other = frame.routine.instructions, not outcome
+    if r.frames[-1].routine.code is sequences.compare.__code__:  # which tests items with `==`
+        op, arg = code[frame.pc][:2]
+        other ^= op == ops.APPLY and arg[0] is operator.ne
     for pc in range(frame.pc, len(code)):
         op, arg = code[pc][:2]
         if op == ops.BRANCH:

@@ -68,6 +68,8 @@ class GraphBuilder:
         self.writers: list[Node] = []
         self.is_random = False
         self.keeps_history = False
+        self.guesses = False
+        self.is_closed = False  # a clock has been read since the last node
         self.numbers: dict[Node, Value] = {}
         self.last_checks: list[Callable[[Recorder], None]] = []  # for when all writes are known
         self.has_varying_sizes = False
@@ -162,6 +164,8 @@ class GraphBuilder:
                 function = _LATE_ARITHMETIC[value.maker]
                 if function is operator.pow and _is_square(value):  # the base may be negative
                     function, operands = operator.mul, [operands[0]] * 2
+                elif function is operator.pow and type(operands[0]) is int:
+                    operands[0] = type(value.real)(operands[0])  # as a negative exponent makes it
                 return self.add(r, FUNCTION, function, operands, {}, BY_VALUES)
         raise Stop(stops.TENSOR_VALUE, "a number taken from a tensor")
 
@@ -283,7 +287,9 @@ class GraphBuilder:
             for dim, mark in source.marks.items()
             if mark.specialize_on and dim in examples[index].dynamic_dims
         )
-        return GraphTraits(written, saved, may_fail, self.is_random, chosen, self.keeps_history)
+        return GraphTraits(
+            written, saved, may_fail, self.is_random, chosen, self.keeps_history, self.guesses
+        )
 
     def _allow_for_other_sizes(self, r: Recorder, written: list[torch.Tensor]) -> None:
         """An operation may raise for them, after a write that is too large to save on each run."""
@@ -336,4 +342,5 @@ def _may_be_huge(value: Value) -> bool:
 
 
 def _is_square(power: Late) -> bool:
-    return power.args[1].real == 2 and type(power.real) is type(power.args[0].real)
+    base, exponent = power.args
+    return exponent.fixed and exponent.real == 2 and type(power.real) is type(base.real)

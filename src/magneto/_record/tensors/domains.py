@@ -24,7 +24,8 @@ Conditions = list[tuple[Any, float]]  # each a comparison, and what the number i
 DIVISIONS = {getattr(operator, p + n) for p in ("", "i") for n in ("truediv", "floordiv", "mod")}
 _POWERS = (operator.pow, operator.ipow, pow, math.pow)
 _LARGEST_EXPONENT = 16
-_MESSAGE = "a number from a tensor is outside the domain of a function"
+_LARGEST_BASE = 1024
+_MESSAGE = "a number from a tensor is outside the range that was assumed"
 
 
 def _within(limit: float) -> Conditions:
@@ -46,24 +47,54 @@ def assume_defined(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
     """Whether the call now gives a result of the same type on every replay."""
     if r.hints.concrete or not NUMBER_TYPES.issuperset(type(arg.real) for arg in args):
         return False
+    is_guess = False
     if function in DIVISIONS:
         number, conditions = args[1], [(operator.ne, 0.0 if type(args[1].real) is float else 0)]
     elif function in _POWERS and len(args) == 2 and not r.is_varying(args[1]):
         number, conditions = args[0], _for_power(r.pin(args[1]))
+    elif function in _POWERS and len(args) == 2 and not r.is_varying(args[0]):
+        number, conditions = args[1], _for_exponent(function, r.pin(args[0]), args[1].real)
+        is_guess = type(args[0].real) is type(number.real) is int
     elif function in _DOMAINS and len(args) == 1:
         number, conditions = args[0], _DOMAINS[function]
     else:
         return False
-    if type(number) is not Late or type(number.real) is bool:
+    if type(number) is not Late or type(number.real) is bool or (is_guess and r.hints.no_guesses):
         return False
     if not all(compare(number.real, bound) for compare, bound in conditions):
         return False
+    _assume(r, number, conditions)
+    r.graph.guesses |= is_guess
+    return True
+
+
+def assume_not_one(r: Recorder, size: Value) -> bool:
+    """For the rank of a squeeze. The runtime drops a trace for which this turns out false."""
+    if type(size) is not Late or size.real == 1 or r.hints.no_guesses:
+        return False
+    _assume(r, size, [(operator.ne, 1)])
+    r.graph.guesses = True
+    return True
+
+
+def _assume(r: Recorder, number: Value, conditions: Conditions) -> None:
     for compare, bound in conditions:
         holds = r.graph.add(r, FUNCTION, compare, (r.graph.number(r, number), bound), {}, BY_VALUES)
         holds.result = True
         r.graph.add(r, FUNCTION, tensors.assert_number, (holds, _MESSAGE), {}, FIXED)
         r.graph.last_fallible = len(r.graph.nodes) - 1
-    return True
+
+
+def _for_exponent(function: Any, base: float, exponent: float) -> Conditions:
+    """A power of two ints is an int or a float by the exponent's sign, and has to fit 64 bits."""
+    if not 1 / _LARGEST_BASE <= base <= _LARGEST_BASE or base == 1:
+        return [(operator.lt, -math.inf)]
+    bits = abs(math.log2(base))
+    if function is math.pow or float in (type(base), type(exponent)):
+        return _within(int(1000 / bits))
+    if exponent < 0:
+        return [(operator.gt, -int(1000 / bits)), (operator.lt, 0)]
+    return [(operator.ge, 0), (operator.lt, int(53 / bits))]
 
 
 def _for_power(exponent: float) -> Conditions:

@@ -14,6 +14,7 @@ from magneto._record.tensors import (
     methods,
     modules,
     packing,
+    squeezing,
     switches,
 )
 
@@ -32,5 +33,6 @@ __all__ = [
     "methods",
     "modules",
     "packing",
+    "squeezing",
     "switches",
 ]

@@ -8,8 +8,8 @@ import torch
 
 from magneto._record import stops
 from magneto._record.stops import Stop
-from magneto._record.tensors import promises
-from magneto._record.values import Constant, Input, Value
+from magneto._record.tensors import domains, promises
+from magneto._record.values import Constant, Input, Unranked, Value
 from magneto._torch import marks, tensors
 from magneto._trace import steps
 from magneto._trace.graph import BY_INPUT_SIZES, FIXED, INPUT, Node
@@ -79,6 +79,11 @@ def metadata_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 def inspect(r: Recorder, tensor: Value) -> Value:
     """Guards the tensor's metadata, and gives the value that stands for it in the graph."""
     if tensor.node is not None:
+        return tensor
+    if type(tensor) is Unranked:
+        if not domains.assume_not_one(r, tensor.count):
+            raise Stop(stops.VALUE_DEPENDENT, "squeeze")
+        tensor.become_column()
         return tensor
     tensor = r.own(tensor)
     if tensor.node is None:

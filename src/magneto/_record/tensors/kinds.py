@@ -54,6 +54,8 @@ def is_elementwise(name: str) -> bool:
 
 # A float can be a run-time input of these too. Elsewhere it might decide a size.
 TAKING_VALUES = _names("full new_full scalar_tensor __setitem__ _assert_scalar")
+# And of these if it comes from a tensor. Any other float is better off as a constant there.
+TAKING_LATE_VALUES = _names("threshold _threshold hardtanh leaky_relu softshrink hardshrink")
 # An int decides the rank, the number of results or the device.
 RANK_BY_NUMBER = _names(
     "flatten squeeze squeeze_ unbind tensordot linalg_tensorinv to cuda gradient"
@@ -83,6 +85,6 @@ INDEXING = _names("__getitem__ __setitem__")
 MOVING_STORAGE = _names("set_ resize_ resize_as_")
 FROM_DATA = _names("tensor as_tensor asarray new_tensor")
 # With a tensor for their sizes, they read it before any operator is dispatched.
-READING_VALUES = _names("tensor_split")
+READING_VALUES = _names("tensor_split call_with_lengths")
 # Under a dispatch mode these pick other kernels than eager does. They only compute a result.
 UNPROBED = _names("linear matmul __matmul__ __rmatmul__ linalg_svdvals linalg_eigvalsh")

@@ -20,6 +20,7 @@ from magneto._record.values import (
     NOT_IMPLEMENTED,
     NUMBER_TYPES,
     Constant,
+    Late,
     Produced,
     Result,
     Value,
@@ -208,6 +209,7 @@ class _Operands:
     def _number(self, value: Value, may_vary: bool) -> Any:
         is_float = type(value.real) is float
         takes_it = self._elementwise or self._name in kinds.TAKING_VALUES
+        takes_it |= type(value) is Late and self._name in kinds.TAKING_LATE_VALUES
         if not may_vary or not (takes_it if is_float else self._ints_may_vary):
             return self._r.pin(value)
         number = self._r.graph.number(self._r, value)
@@ -260,6 +262,8 @@ def record(
     kwargs: Keywords,
     custom: bool = False,
 ) -> Value:
+    if r.graph.is_closed:
+        raise Stop(stops.TIMED, name)
     if "requires_grad" in kwargs and pure.literal(r, kwargs["requires_grad"]):
         raise Stop(stops.AUTOGRAD, f"{name}(requires_grad=True)")
     if "generator" in kwargs and not r.is_object(kwargs["generator"], None):

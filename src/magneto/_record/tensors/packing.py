@@ -1,6 +1,7 @@
 """Packed sequences. Torch's operators for them read lengths from memory, which no compiler follows.
 
-Lengths that are constant become slices. Any others end the segment.
+Lengths that are constant become slices. With any others the graph holds the operators, and a
+backend that refuses them gets a break there.
 """
 
 from __future__ import annotations
@@ -16,8 +17,9 @@ from magneto._record.recorder import Recorder
 from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, operations, sizes
 from magneto._record.tensors.operations import SPECIAL_FUNCTIONS, Arguments, Keywords
-from magneto._record.values import Constant, Result, reals
+from magneto._record.values import Constant, Produced, Result, Value, reals
 from magneto._torch import tensors
+from magneto._trace.graph import FUNCTION
 
 
 def _check(r: Recorder, args: Arguments, kwargs: Keywords) -> None:
@@ -26,6 +28,24 @@ def _check(r: Recorder, args: Arguments, kwargs: Keywords) -> None:
     if kwargs or not usual or not operations.is_known(r, inputs.inspect(r, args[1])):
         raise Stop(stops.VALUE_DEPENDENT, "a packed sequence")
     sizes.settle_layout(r, args[0])
+
+
+def _with_varying_lengths(
+    r: Recorder, function: Any, args: Arguments, kwargs: Keywords
+) -> Value | None:
+    usual = len(args) > 2 and all(r.type_of(arg) in operations.PLAIN_TENSORS for arg in args[:2])
+    if kwargs or not usual or r.hints.concrete or not inputs.inspect(r, args[0]).real.is_cpu:
+        return None
+    lengths = inputs.inspect(r, args[1])
+    # Batch sizes from outside follow a break, and so most likely a backend's refusal.
+    if operations.is_known(r, lengths) or (
+        type(lengths) is not Produced and function is not tensors.pack_padded
+    ):
+        return None
+    call, operands = tensors.call_with_lengths, [Constant(function.__name__), *args]
+    result = operations.record(r, FUNCTION, call, call, call.__name__, operands, {})
+    r.graph.last_fallible = len(r.graph.nodes) - 1
+    return result
 
 
 def _rehearse(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -45,11 +65,15 @@ def _runs(batch_sizes: torch.Tensor) -> Constant:
 
 
 def _pack(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Result:
+    if found := _with_varying_lengths(r, function, args, kwargs):
+        return found
     _, batch_sizes = _rehearse(r, function, args, kwargs)
     return r.run(polyfills.pack, args[0], _runs(batch_sizes), args[2])
 
 
 def _pad(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Result:
+    if found := _with_varying_lengths(r, function, args, kwargs):
+        return found
     padded, lengths = _rehearse(r, function, args, kwargs)
     facts = Constant(tuple(lengths.tolist())), Constant(padded.size(int(args[2].real)))
     return r.run(polyfills.pad, args[0], _runs(args[1].real), *args[2:4], *facts)
@@ -60,6 +84,8 @@ def _recur(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Res
         return None
     if inputs.inspect(r, args[1]).real.dtype is not torch.int64:
         return None  # it is the hidden state
+    if found := _with_varying_lengths(r, function, args, kwargs):
+        return found
     _check(r, args, kwargs)
     if not args[0].real.is_cpu:  # cuDNN takes all the layers at once, and has its own dropout
         raise Stop(stops.VALUE_DEPENDENT, "a packed sequence")

@@ -9,7 +9,7 @@ import torch
 
 from magneto._record import pure, sequences, stops
 from magneto._record.stops import Stop
-from magneto._record.tensors import inputs
+from magneto._record.tensors import domains, inputs
 from magneto._record.values import Constant, Input, Late, Produced, Value
 from magneto._torch import tensors
 from magneto._trace.graph import BY_VALUES, FIXED
@@ -81,7 +81,8 @@ def guard_result_structure(
         return  # it is about to raise, or has no sizes
     if squeezing:
         for size in [every[dim] for dim in dims] if chosen else every:
-            r.pin(r.compute(operator.eq, size, Constant(1)))
+            if not domains.assume_not_one(r, size):
+                r.pin(r.compute(operator.eq, size, Constant(1)))
         return
     size = every[dims[0] if dims else 0]
     if unbinding:

@@ -26,7 +26,7 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import HandlerT
 from magneto._record.stops import Stop
 from magneto._record.tensors import sizes
-from magneto._record.values import FALSE, NONE, Constant, Value, reals
+from magneto._record.values import FALSE, NONE, Constant, Late, Made, Value, reals
 from magneto._torch import tensors
 
 # With half precision, or unsigned ints, the two libraries take different routes.
@@ -74,6 +74,11 @@ class _Translator:
         dtype = self.wanted.dtype if dtype is None else dtype
         self.require(dtype in _DTYPES)
         found = tensor_under(value)
+        if _is_late_number(value):
+            return self._from_number(value, dtype)
+        if type(value.real) in (tuple, list) and reaches(self.r, value):
+            parts = [self.tensor(part, dtype) for part in sequences.values(self.r, value)]
+            return self.call(torch.stack, sequences.new_list(parts))
         if found is None:
             traits = Traits(self.name, elementwise=True)
             array = host.apply(self.r, np.array, traits, [value, Constant(dtype)], {})
@@ -86,6 +91,18 @@ class _Translator:
         self.require(given.kind != "f" or dtype.kind in "fb")
         self.require(given in _DTYPES or given == np.float16)
         return self.call("to", found, Constant(_DTYPES[dtype]))
+
+    def _from_number(self, number: Value, dtype: Any) -> Value:
+        """NumPy checks that a number fits a narrower type, which the graph would not do."""
+        is_float = type(number.real) is float
+        self.require(dtype.kind == "f" or (dtype == np.int64 and not is_float))
+        wide = self.call(
+            torch.scalar_tensor,
+            number,
+            dtype=Constant(torch.float64 if is_float else torch.int64),
+            device=Constant("cpu"),
+        )
+        return self.call("to", wide, Constant(_DTYPES[dtype]))
 
     def own_tensor(self, value: Value) -> Value:
         self.require(tensor_under(value))
@@ -102,8 +119,9 @@ class _Translator:
 
     def axes(self, array: Value, axis: Value) -> Value:
         given = pure.literal(self.r, axis)
-        self.require(array.real.ndim and given != ())
-        return Constant(tuple(range(array.real.ndim)) if given is None else given)
+        rank = np.ndim(array.real)
+        self.require(rank and given != ())
+        return Constant(tuple(range(rank)) if given is None else given)
 
     def finish(self, result: Value) -> Value:
         wanted = self.wanted
@@ -135,11 +153,23 @@ class _Translator:
         return array
 
 
+def _is_late_number(value: Value) -> bool:
+    """An int that has been computed with may outgrow 64 bits, and change NumPy's dtype."""
+    if type(value) is not Late:
+        return False
+    is_read = value.maker in (tensors.TensorBase.item, tensors.TensorBase.size)
+    return type(value.real) is float or (type(value.real) is int and is_read)
+
+
 def reaches(r: Recorder, value: Value, depth: int = 8) -> bool:
     """Whether it is, or holds, an array or scalar that comes from a tensor."""
-    if depth and type(value.real) in (tuple, list) and host.holds(value.real):
+    if (
+        depth
+        and type(value.real) in (tuple, list)
+        and (type(value) is Made or host.holds(value.real))
+    ):
         return any(reaches(r, item, depth - 1) for item in sequences.values(r, value))
-    return tensor_under(value) is not None
+    return tensor_under(value) is not None or _is_late_number(value)
 
 
 def apply(r: Recorder, function: Any, traits: Traits, args: Arguments, kwargs: Keywords) -> Value:
@@ -250,6 +280,11 @@ def _dot(t: _Translator, a: Value, b: Value, /) -> Value:
     return t.call(torch.matmul, left, right)
 
 
+@_translates(np.bincount)
+def _count(t: _Translator, a: Value, /, *, minlength: Value = Constant(0)) -> Value:
+    return t.call(torch.bincount, t.tensor(a), minlength=Constant(pure.literal(t.r, minlength)))
+
+
 @_translates(np.where)
 def _where(t: _Translator, condition: Value, x: Value, y: Value, /) -> Value:
     return t.call(torch.where, t.tensor(condition, np.dtype(bool)), t.tensor(x), t.tensor(y))
@@ -324,7 +359,7 @@ def _convert(t: _Translator, a: Value, /, dtype: Value = NONE) -> Value:
 
 @_translates(*_both("copy"), *SCALAR_TYPES)
 def _copy(t: _Translator, a: Value, /) -> Value:
-    t.require(tensor_under(a))
+    t.require(reaches(t.r, a))
     return t.tensor(a)
 
 
