@@ -31,7 +31,7 @@ WHOLE = [name for name in CASES if name not in BRANCHING + BREAKING]
 # One graph for the recorder, which PyTorch's compilers refuse: they ask for a tensor's values.
 NEEDING_VALUES = {"AlignmentFreeLoss", "KernelDensity", "MeanOverLengths"}
 NEEDING_VALUES |= {"DurationExpander", "HardExampleMining", "SortedEncoder", "PaddedTagger"}
-NEEDING_VALUES |= {"PowerOfTwoScale", "PrototypeLoss", "ThresholdByQuantile"}
+NEEDING_VALUES |= {"PowerOfTwoScale", "PrototypeLoss", "ThresholdByQuantile", "StripeMasking"}
 MODES = [
     ("eager", True),
     pytest.param("eager", False, marks=pytest.mark.slow),
