@@ -52,9 +52,7 @@ class GraphTraits(NamedTuple):
     # Int inputs, each with the values, or predicates of values, that get kernels of their own.
     specialize_on: tuple[tuple[int, tuple[Any, ...]], ...] = ()
     keeps_history: bool = False  # autograd is about to work inside it, so it stays uncompiled
-    guesses: bool = (
-        False  # it asserts something of values that a correct program may well not meet
-    )
+    guesses: bool = False  # it asserts something of values that a correct program may well not meet
 
 
 @dataclass(eq=False)
