@@ -261,8 +261,8 @@ class LazyLayers(nn.Module):
 
 @case(breaks="is not known")
 class ScriptedGate(nn.Module):
-    class Gate(torch.jit.ScriptModule):
-        @torch.jit.script_method
+    class Gate(torch.jit._script.ScriptModule):
+        @torch.jit._script.script_method
         def forward(self, x):
             return x * torch.sigmoid(x)
 

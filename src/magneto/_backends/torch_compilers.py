@@ -146,9 +146,11 @@ class TorchCompiler:
         trains = self._uses_aot and any(described.requires_grad for described in inputs)
         saved = SavedGraph(gm) if trains and _may_record_history(gm) else None
         aot.mark_inputs(gm, fakes, static)
+        aot_repairs.keep_linalg_errors()
         with (
             aot.aot_settings(_cache_tag(inputs), _cacheable_functions()),
             aot_repairs.differentiable_lstm(saved is not None),
+            aot_repairs.right_lstm_state(),
             aot_repairs.unwatched_first_run(),
         ):
             try:
