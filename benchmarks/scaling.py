@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import statistics
 
 import torch
 
@@ -62,10 +61,10 @@ def measure_loop(steps: int) -> dict[str, float]:
     compiled = magneto.compile(mostly_python, backend="eager")
     first, got = timed(lambda: compiled(x))
     check(got, want)
-    # Interleaved, so that a busy machine slows both alike.
-    pairs = [(timed(lambda: mostly_python(x))[0], timed(lambda: compiled(x))[0]) for _ in range(7)]
+    # Interleaved, and the fastest of each, since a busy host only ever adds time.
+    pairs = [(timed(lambda: mostly_python(x))[0], timed(lambda: compiled(x))[0]) for _ in range(31)]
     check(compiled(x), want)
-    eager, later = (statistics.median(times) for times in zip(*pairs, strict=True))
+    eager, later = (min(times) for times in zip(*pairs, strict=True))
     return {
         "eager_s": eager,
         "first_s": first,

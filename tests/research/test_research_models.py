@@ -32,6 +32,7 @@ WHOLE = [name for name in CASES if name not in BRANCHING + BREAKING]
 NEEDING_VALUES = {"AlignmentFreeLoss", "KernelDensity", "MeanOverLengths"}
 NEEDING_VALUES |= {"DurationExpander", "HardExampleMining", "SortedEncoder", "PaddedTagger"}
 NEEDING_VALUES |= {"PowerOfTwoScale", "PrototypeLoss", "ThresholdByQuantile", "StripeMasking"}
+NEEDING_VALUES_IN_INDUCTOR = {"ContrastivePairs"}
 MODES = [
     ("eager", True),
     pytest.param("eager", False, marks=pytest.mark.slow),
@@ -119,7 +120,8 @@ def compare(case, backend, training, **settings):
 @pytest.mark.parametrize(("backend", "training"), MODES)
 @pytest.mark.parametrize("name", WHOLE)
 def test_model_is_one_graph(name, backend, training):
-    if backend != "eager" and name in NEEDING_VALUES:
+    needing = NEEDING_VALUES | (NEEDING_VALUES_IN_INDUCTOR if backend == "inductor" else set())
+    if backend != "eager" and name in needing:
         assert compare(CASES[name], backend, training)[0].runs > 0
         return
     counter, stats = compare(CASES[name], backend, training, fullgraph=True)
