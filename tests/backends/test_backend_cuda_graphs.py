@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from backend_helpers import Counting, as_float, assert_same, compile_fn, described
 from torch.multiprocessing.reductions import StorageWeakRef
 
+import magneto
 from magneto._backends.cuda_graphs import with_owned_results
 
 
@@ -143,3 +144,30 @@ def test_running_the_examples_leaves_the_gpus_generator_alone():
     state = torch.cuda.get_rng_state()
     compile_fn(backend, lambda x: (torch.rand_like(x),), torch.ones(3, device="cuda"))
     assert torch.equal(state, torch.cuda.get_rng_state())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_custom_backward_runs_on_every_step(mode):
+    scales = []
+
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * scales[-1]
+
+    def loss(x, weight):
+        return Reverse.apply(x @ weight).sin().sum()
+
+    compiled = magneto.compile(loss, mode=mode, fullgraph=True)
+    weight = torch.nn.Parameter(torch.randn(4, 4, device="cuda"))
+    for step in range(6):
+        scales.append(-1.0 - step)
+        x = torch.randn(2, 4, device="cuda")
+        got, want = (torch.autograd.grad(fn(x, weight), weight)[0] for fn in (compiled, loss))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert magneto.stats(compiled).graph_runs == 5
