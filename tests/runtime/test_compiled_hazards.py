@@ -99,3 +99,49 @@ def test_an_unknown_mode_is_refused_by_backends_that_have_none(backend):
 def test_items_do_not_wrap_and_may_be_taken_twice(fn, backend):
     calls = [lambda k=k: (torch.ones(2), torch.tensor(k)) for k in (2, 3, 4, 5, 2**40)]
     assert agree(fn, calls, backend).graph_runs >= 1
+
+
+def replaces_data(x, y):
+    y.data = x * 3
+    return x + 1
+
+
+def freezes(x, y):
+    y.requires_grad_(False)
+    return x + 1
+
+
+def sets_grad(x, y):
+    y.grad = torch.ones(2)
+    return x + (x.grad is None)
+
+
+@pytest.mark.parametrize("fn", [replaces_data, freezes, sets_grad])
+def test_a_change_to_one_tensor_object_reaches_only_its_other_names(fn):
+    def sharing():
+        x = torch.ones(2)
+        return x.detach().requires_grad_(), x.detach().requires_grad_()
+
+    def same():
+        return (torch.ones(2, requires_grad=True),) * 2
+
+    assert agree(fn, [sharing, same, sharing, same], "eager").replays == 2
+
+
+@pytest.mark.parametrize("calls", [[(2, 0.5), (0, 0.5), (5, 0.5)], [(5, 0.5), (5, 0.0), (5, 0.25)]])
+def test_dropout_that_once_gave_its_operand_back(calls):
+    compiled = magneto.compile(lambda x, p: (torch.dropout(x, p, True), x + 1)[1], backend="eager")
+    for rows, p in calls * 2:
+        assert torch.equal(compiled(torch.ones(rows, 9), p), torch.full((rows, 9), 2.0))
+    assert magneto.stats(compiled).graph_runs >= 3
+
+
+@pytest.mark.parametrize("backend", ["eager", *BACKENDS])
+def test_a_slice_of_a_weight_is_set_without_gradients(backend):
+    def fn(weight):
+        with torch.no_grad():
+            weight[:, 1] = -1.5
+        return weight * 2
+
+    calls = [lambda: (torch.ones(2, 3, requires_grad=True),)] * 3
+    assert agree(fn, calls, backend, fullgraph=True).graph_runs == 2

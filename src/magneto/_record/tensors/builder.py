@@ -68,6 +68,7 @@ class GraphBuilder:
         self.writers: list[Node] = []
         self.is_random = False
         self.keeps_history = False
+        self.rebinds_inputs = False  # sets `.data` or `requires_grad` of a tensor from outside
         self.guesses = False
         self.is_closed = False  # a clock has been read since the last node
         self.numbers: dict[Node, Value] = {}
@@ -227,6 +228,9 @@ class GraphBuilder:
             self._inferring().find_forced_sizes(r, list(self.nodes))
         for check in self.last_checks:
             check(r)
+        if self.rebinds_inputs:
+            outside = (each for each in self.sources.values() if isinstance(each, TensorInput))
+            r.guard(steps.CALL, checks.distinct, *(each.step for each in outside))
         self._switch(r, self._entry)
         used: dict[Node, None] = {}
         for node in self.nodes:

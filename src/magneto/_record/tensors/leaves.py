@@ -154,7 +154,7 @@ def _freeze_or_thaw(r: Recorder, leaf: Value, wanted: bool) -> Value:
         leaf.node = leaf.node.args[0]
     else:
         leaf.node = r.memo[_FROZEN, leaf] = _add(r, METHOD, "detach", leaf.node)
-    leaf.real.requires_grad = wanted
+    leaf.real.requires_grad, r.graph.rebinds_inputs = wanted, True
     r.effect(tensors.TensorBase.requires_grad_, leaf, boolean(wanted))
     return NONE
 
@@ -206,6 +206,7 @@ def _set_data(r: Recorder, tensor: Value, data: Value) -> Value:
     if isinstance(tensor, Produced):
         tensor.known = False
     else:
+        r.graph.rebinds_inputs = True
         r.effect(tensors.set_data, tensor, alias)
     r.memo[operations.STAND_IN, tensors.storage_id(real)] = True
     return NONE

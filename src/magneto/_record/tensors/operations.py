@@ -347,7 +347,8 @@ def _check_result(
         if not is_idle:
             raise Stop(stops.TENSOR_METADATA, name)
     for tensor in probe.written:
-        if tensor.grad_fn is not None and (STAND_IN, tensors.storage_id(tensor)) in r.memo:
+        makes_history = tensor.requires_grad and torch.is_grad_enabled()
+        if makes_history and (STAND_IN, tensors.storage_id(tensor)) in r.memo:
             raise Stop(stops.AUTOGRAD, f"{name}, after .data was replaced,")
     if by_values and r.hints.concrete:
         raise Stop(stops.VALUE_DEPENDENT, name)
@@ -396,7 +397,9 @@ def _wrap_tensor(r: Recorder, outcome: _Outcome, result: torch.Tensor, node: Nod
         r.ask(torch.cuda.current_device)
     same = next((tensor for tensor in outcome.operands if tensor.real is result), None)
     in_place = any(tensor is result for tensor in outcome.written)
-    if same and (in_place or node.variance == FIXED or outcome.name in kinds.KEEPING_BY_TYPE):
+    # Dropout also gives back any tensor that is empty.
+    by_type = outcome.name in kinds.KEEPING_BY_TYPE and result.numel() > 0
+    if same and (in_place or node.variance == FIXED or by_type):
         assert same.node is not None
         if not outcome.has_out and not outcome.name.endswith("_"):
             node.variance = same.node.variance
