@@ -377,3 +377,16 @@ def test_an_assumed_test_of_an_item_is_checked_on_every_call(backend):
         return [(torch.tensor([x], requires_grad=True), torch.tensor(n)) for x, n in pairs]
 
     assert compare(function, calls, backend, fullgraph=True).recordings == 1
+
+
+def test_an_assumed_test_may_be_made_by_a_helper():
+    def is_positive(x):
+        return bool((x > 0).all())
+
+    def function(x):
+        if not is_positive(x):
+            raise ValueError("out of range")
+        return x * 2
+
+    calls = [(torch.tensor([value]),) for value in (1.0, 2.0, -1.0, 3.0)]
+    assert compare(function, lambda: calls, fullgraph=True).recordings == 1

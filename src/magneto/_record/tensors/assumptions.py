@@ -79,8 +79,17 @@ def _is_expected(r: Recorder, outcome: bool) -> bool:
     if r.frames[-1].routine.code is sequences.compare.__code__:  # which tests items with `==`
         op, arg = code[frame.pc][:2]
         other ^= op == ops.APPLY and arg[0] is operator.ne
+    return _raises_for(other, r.frames[: r.frames.index(frame) + 1])
+
+
+def _raises_for(other: bool, frames: list[Any]) -> bool:
+    """Follows the innermost frame's result to the branch that tests it, in a caller if need be."""
+    frame = frames[-1]
+    code = frame.routine.instructions
     for pc in range(frame.pc, len(code)):
         op, arg = code[pc][:2]
+        if op == ops.RETURN and pc > frame.pc:
+            return len(frames) > 1 and _raises_for(other, frames[:-1])
         if op == ops.BRANCH:
             return _must_raise(code, arg[2] if (other is arg[0]) == arg[1] else pc + 1)
         if op == ops.APPLY and arg[0] is operator.not_:
