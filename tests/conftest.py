@@ -1,7 +1,10 @@
 """Shared set-up. It imports no torch, so that the interpreter's tests run on a bare Python."""
 
+import atexit
 import os
+import shutil
 import sys
+import tempfile
 
 import pytest
 
@@ -9,6 +12,11 @@ import magneto
 
 # A fault that Magneto would survive with a warning must fail the test.
 os.environ["MAGNETO_STRICT"] = "1"
+
+# The user's own cache is never touched. Registered first, the removal runs after every save.
+os.environ["MAGNETO_CACHE_DIR"] = tempfile.mkdtemp(prefix="magneto-tests-")
+os.environ.pop("MAGNETO_CACHE", None)
+atexit.register(shutil.rmtree, os.environ["MAGNETO_CACHE_DIR"], ignore_errors=True)
 
 pytest.register_assert_rewrite("support")
 
