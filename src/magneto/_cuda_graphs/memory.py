@@ -1,0 +1,99 @@
+"""The memory that captures hold, and the budget for it."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import weakref
+
+from magneto._errors import warn_once
+from magneto._torch import cuda, cuda_capture
+
+BUDGET_VARIABLE = "MAGNETO_CUDA_GRAPH_MB"
+_DEFAULT_SHARE = 0.05  # of the device's memory
+
+
+def chosen_budget() -> int | None:
+    """In bytes for each device; None if the user has set none."""
+    text = os.environ.get(BUDGET_VARIABLE, "").strip()
+    if not text:
+        return None
+    try:
+        megabytes = float(text)
+    except ValueError:
+        megabytes = math.nan
+    if not 0 <= megabytes < math.inf:
+        warn_once(
+            BUDGET_VARIABLE,
+            f"{BUDGET_VARIABLE}={text!r} is not a size, so the default budget applies. "
+            "Set it to a number of megabytes, or to 0 to turn CUDA graphs off.",
+        )
+        return None
+    return int(megabytes * (1 << 20))
+
+
+class Pool:
+    """Scratch memory that captures share. It is freed with the last of them."""
+
+    def __init__(self, capturer: cuda_capture.Capturer) -> None:
+        self.memory = cuda_capture.MemoryPool(capturer)
+        self.nbytes = 0
+        self.largest_demand = 0  # the most that a graph in it allocates, all told
+
+
+class Charge:
+    """Counts against the budget for as long as it lives."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
+class Gpu:
+    """A device's captures. One runs at a time on each stream, so they can share its pool."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        # Held from copying a call's inputs in until its results are on their way out.
+        self.lock = threading.RLock()
+        self.in_use = False  # a signal handler or a finaliser gets past a re-entrant lock
+        self._capturers: dict[int, cuda_capture.Capturer] = {}
+        self._pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
+        self._holders: weakref.WeakSet[Pool | Charge] = weakref.WeakSet()
+
+    def held(self) -> int:
+        return sum(holder.nbytes for holder in list(self._holders))
+
+    def room(self) -> int:
+        """How much more captures may take. It can be negative."""
+        free, total = cuda.free_and_total_memory(self.index)
+        budget = chosen_budget()
+        limit = int(total * _DEFAULT_SHARE) if budget is None else budget
+        return min(limit - self.held(), free // 2)
+
+    def capturer(self, stream: int) -> cuda_capture.Capturer:
+        if stream not in self._capturers:
+            self._capturers[stream] = cuda_capture.Capturer(self.index)
+        return self._capturers[stream]
+
+    def pool(self, stream: int, demand: int, room: int) -> Pool:
+        """A pool cannot shrink, so a graph that might outgrow the budget gets a new one."""
+        pool = self._pools.get(stream)
+        if pool is None or demand > 2 * pool.largest_demand + room:
+            pool = Pool(self.capturer(stream))
+            self._holders.add(pool)
+        return pool
+
+    def admit(self, stream: int, pool: Pool, demand: int, nbytes: int) -> Charge:
+        """Notes a capture that is kept, and takes `nbytes` of the driver's memory."""
+        self._pools[stream] = pool
+        pool.largest_demand = max(pool.largest_demand, demand)
+        self._holders.add(charge := Charge(nbytes))
+        return charge
+
+
+_gpus: dict[int, Gpu] = {}
+
+
+def gpu(index: int) -> Gpu:
+    return _gpus.setdefault(index, Gpu(index))
