@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from magneto._api.compiling import compile
 from magneto._api.control import reset, stats, wait
 from magneto._api.marks import mark_dynamic, mark_static, mark_static_address, maybe_mark_dynamic
+from magneto._api.regions import nested_compile_region
 from magneto._api.stored import _load_compiled as _load_compiled
 from magneto._errors import GraphBreakError, MagnetoWarning, ShapeMarkError
 from magneto._intrinsics import graph_break, is_compiling
@@ -28,6 +29,7 @@ __all__ = [
     "mark_static",
     "mark_static_address",
     "maybe_mark_dynamic",
+    "nested_compile_region",
     "register_backend",
     "reset",
     "stats",

@@ -1,5 +1,8 @@
 """Functions that the recorder knows by identity. Their bodies are what they do outside it."""
 
+from collections.abc import Callable
+from typing import Any
+
 
 def graph_break() -> None:
     """Ends the current graph here and starts another. Does nothing in uncompiled code."""
@@ -8,3 +11,8 @@ def graph_break() -> None:
 def is_compiling() -> bool:
     """True in code that Magneto traces, on the recording call and on replays alike."""
     return False
+
+
+def call_region(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The nodes recorded under this frame are one use of a region."""
+    return function(*args, **kwargs)

@@ -13,11 +13,12 @@ from magneto._bytecode.instructions import NULL, Routine
 from magneto._interp.binding import bind
 from magneto._interp.frames import Frame
 from magneto._interp.standins import place_of
+from magneto._intrinsics import call_region
 from magneto._record import attributes, fields, sequences, stops, tables
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import operations
 from magneto._record.values import Constant, Handler, Input, Result, Value
-from magneto._torch import dispatch, modules, tensors
+from magneto._torch import dispatch, marks, modules, tensors
 from magneto._trace import steps
 
 if TYPE_CHECKING:
@@ -59,6 +60,9 @@ def call_function(
         r.pin(_field(r, callee, "__code__"))
         if original := fields.read(r, _cells(r, callee)[0], CellType, "cell_contents"):
             return r.call(original, args, kwargs)
+    if marks.is_region_call(real):
+        r.pin(callee)
+        return enter(r, Constant(call_region), args, kwargs)
     if tensors.is_python_function(real):
         r.pin(callee)
         try:
@@ -115,7 +119,7 @@ def _routine_of(r: Recorder, function: Value) -> tuple[Value, Routine]:
         real = function.real
         package = f"{real.__globals__.get('__name__')}."
         only_warns = real.__code__.co_qualname.startswith(_DEPRECATION_WRAPPERS)
-        inlined = only_warns or package.startswith(_INLINED_ANYWAY)
+        inlined = only_warns or package.startswith(_INLINED_ANYWAY) or marks.is_region_mark(real)
         if (
             (package.startswith(_NATIVE_PACKAGES) and not inlined)
             or real.__code__.co_flags & _ASYNCHRONOUS

@@ -10,6 +10,7 @@ import torch
 from magneto._bytecode.instructions import NULL
 from magneto._interp.frames import Frame
 from magneto._interp.standins import place_of
+from magneto._intrinsics import call_region
 from magneto._trace.graph import Scope
 from magneto._trace.steps import Weak
 
@@ -31,6 +32,7 @@ class Note:
         self.placed = False
         self.caller: Scope | None = None
         self.module: Any = None
+        self.region: int | None = None
 
 
 def note_of(frame: Frame[Any]) -> Note:
@@ -39,17 +41,21 @@ def note_of(frame: Frame[Any]) -> Note:
     return frame.note  # type: ignore[no-any-return]
 
 
-def current_scope(frames: list[Frame[Any]]) -> Scope | None:
+def current_scope(frames: list[Frame[Any]], position: int) -> Scope | None:
+    """`position` is that of the graph's next node. A marked call goes by that of its first."""
     first = len(frames) - 1
     while first > 0 and not note_of(frames[first]).placed:
         first -= 1
-    scope = note_of(frames[first]).caller
+    scope, region = note_of(frames[first]).caller, note_of(frames[first]).region
     for frame in frames[first:]:
         note = note_of(frame)
         if not note.placed:
             note.placed, note.caller, note.module = True, scope, _running_module(frame)
+            if region is None and frame.routine.code is call_region.__code__:
+                region = position
+            note.region = region
         if place := place_of(frame.routine, frame.pc):
-            scope = Scope(scope, place.filename, place.name, place.line, note.module)
+            scope = Scope(scope, place.filename, place.name, place.line, note.module, region)
     return scope
 
 

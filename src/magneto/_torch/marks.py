@@ -1,4 +1,4 @@
-"""Marks on tensors that say which sizes vary: Magneto's own, and those of `torch._dynamo`."""
+"""Marks that say which sizes vary and which functions repeat: Magneto's own, and torch's."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 DIMS = "_magneto_dims"
 STATIC_ADDRESS = "_magneto_static_address"
 STATIC, MAYBE_DYNAMIC, DYNAMIC = "static", "maybe dynamic", "dynamic"
+_REGION_MODULE = "torch._higher_order_ops.invoke_subgraph"
 
 
 class Mark(NamedTuple):
@@ -41,3 +42,19 @@ def is_within_marks(tensor: Any) -> bool:
 
 def has_static_address(tensor: Any) -> bool:
     return STATIC_ADDRESS in tensor.__dict__ or "_dynamo_static_input_type" in tensor.__dict__
+
+
+def is_region_mark(function: Any) -> bool:
+    """Whether it makes the wrapper of `torch.compiler.nested_compile_region`, or is that."""
+    name: str = function.__code__.co_qualname
+    return name.startswith("mark_compile_region") and _is_about_regions(function)
+
+
+def is_region_call(function: Any) -> bool:
+    """Whether it is what that wrapper hands the marked function and its arguments to."""
+    name: str = function.__code__.co_qualname
+    return name == "invoke_subgraph_placeholder" and _is_about_regions(function)
+
+
+def _is_about_regions(function: Any) -> bool:
+    return bool(function.__globals__.get("__name__") == _REGION_MODULE)

@@ -26,6 +26,7 @@ class Scope(NamedTuple):
     function: str
     line: int
     module: tuple[Step | None, Weak] | None  # where the running module came from, and its class
+    region: int | None = None  # tells the outermost running marked call from the graph's others
 
 
 class Node:
@@ -84,6 +85,12 @@ class Graph:
         ]
         return (*calls, *map(number, self.outputs))
 
+    def regions(self) -> list[int | None]:
+        """For each node, the number of the outermost `nested_compile_region` call that made it."""
+        calls = [node.scope.region if node.scope else None for node in self.nodes]
+        numbers: dict[int, int] = {}
+        return [None if call is None else numbers.setdefault(call, len(numbers)) for call in calls]
+
     def to_fx(self, constants: dict[Node, int] | None = None) -> fx.GraphModule:
         """`constants` are put in the place of some inputs."""
         graph = fx.Graph()
@@ -94,13 +101,15 @@ class Graph:
             made[node] = placeholder = graph.placeholder(_identifier(describe(node.target)))
             placeholder.target = placeholder.name  # FX has made that one unique
         provenance = _Provenance()
-        for node in self.nodes:
+        for node, region in zip(self.nodes, self.regions(), strict=True):
             args, kwargs = map_nodes((node.args, node.kwargs), made.__getitem__)
             made[node] = call = graph.create_node(node.kind, node.target, args, kwargs)
             stack_trace, modules = provenance.of(node.scope)
             call.meta["stack_trace"] = stack_trace
             call.meta["nn_module_stack"] = dict(modules)
             call.meta["source_fn_stack"] = [(call.name, node.target)]
+            if region is not None:
+                call.meta["region"] = region
         graph.output(tuple(made[node] for node in self.outputs))
         return fx.GraphModule(torch.nn.Module(), graph)
 

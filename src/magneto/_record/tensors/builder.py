@@ -90,7 +90,8 @@ class GraphBuilder:
         if r.modes.switched:
             r.modes.switched = False
             self._switch(r, ambient.current()[:3])
-        node = Node(kind, target, tuple(args), kwargs, current_scope(r.frames), variance)
+        scope = current_scope(r.frames, len(self.nodes))
+        node = Node(kind, target, tuple(args), kwargs, scope, variance)
         if r.frames:
             self._places[len(self.nodes)] = r.frames[-1].routine, r.frames[-1].pc
         self.nodes.append(node)
@@ -98,7 +99,7 @@ class GraphBuilder:
         return node
 
     def _switch(self, r: Recorder, state: tuple[Any, ...]) -> None:
-        scope = current_scope(r.frames) if r.frames else self.nodes[-1].scope
+        scope = current_scope(r.frames, len(self.nodes)) if r.frames else self.nodes[-1].scope
 
         def call(target: Any, *args: Any) -> Node:
             self.nodes.append(Node(FUNCTION, target, args, scope=scope))
