@@ -25,7 +25,7 @@ def check_range(r: Recorder, tensor: Input, dim: int, mark: Mark) -> None:
         _refuse(
             f"Dimension {dim} of {describe(tensor.step)} has size {size}, outside its marked range "
             f"(min={mark.min}, max={mark.max}). It is first used here:",
-            current_scope(r.frames),
+            current_scope(r.frames, len(r.graph.nodes)),
             f"Pass a size within the range, or widen it with mark_dynamic(..., {dim}, {wider}).",
         )
 
@@ -47,7 +47,7 @@ class DynamicSizes:
             _refuse(
                 f"Dimension {dim} of {describe(tensor)} is marked dynamic, but this line works "
                 f"only for the size {value.real}:",
-                self.blamed or current_scope(r.frames),
+                self.blamed or current_scope(r.frames, len(r.graph.nodes)),
                 "Change the code, or use maybe_mark_dynamic, which allows a graph for each size.",
             )
 
