@@ -14,7 +14,6 @@ import torch
 from torch import _C
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-FunctionBase = _C._FunctionBase
 Tensors = Sequence[torch.Tensor | None]
 
 

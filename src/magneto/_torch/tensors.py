@@ -15,6 +15,7 @@ import torch
 from torch import _C
 
 TensorBase = _C.TensorBase
+FunctionBase = _C._FunctionBase
 no_overrides = _C.DisableTorchFunction
 storage_id = _C._storage_address  # type: ignore[attr-defined]
 data_of = _C._autograd._get_data_attr  # type: ignore[attr-defined]

@@ -15,7 +15,7 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
 from magneto._record.values import FALSE, TRUE, Constant, Made, Result, Value, boolean
-from magneto._torch.custom_backward import FunctionBase
+from magneto._torch.tensors import FunctionBase
 from magneto._trace import checks, steps
 
 _ABSTRACT = 1 << 20

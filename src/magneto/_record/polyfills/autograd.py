@@ -1,4 +1,4 @@
-"""`torch.autograd.Function.apply`, and checkpointing where there is no history to save."""
+"""`torch.autograd.Function.apply`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import warnings
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
+from magneto._record.polyfills.history import without_history
 from magneto._torch import custom_backward
 
 
@@ -61,14 +61,8 @@ def apply(cls: Any, takes_context: bool, args: tuple[Any, ...]) -> Any:
     if True in wanted and torch.is_grad_enabled():
         results = connect(context, args, results)
     else:
-        results = tuple([_without_history(item, context.dirty_tensors) for item in results])
+        results = tuple([without_history(item, context.dirty_tensors) for item in results])
     return results if isinstance(result, tuple) else results[0]
-
-
-def _without_history(result: Any, dirty: tuple[Any, ...]) -> Any:
-    if not isinstance(result, torch.Tensor) or not result.requires_grad:
-        return result
-    return result if any([result is each for each in dirty]) else result.detach()
 
 
 def connect(
@@ -96,17 +90,3 @@ def connect(
 
 def _only_tensors(values: Any) -> list[torch.Tensor | None]:
     return [value if isinstance(value, torch.Tensor) else None for value in values]
-
-
-def call_without_history(function: Any, args: tuple[Any, ...]) -> Any:
-    with torch.no_grad():
-        result = function(*args)
-    if isinstance(result, tuple):
-        return tuple([_without_history(item, ()) for item in result])
-    return _without_history(result, ())
-
-
-def idle_checkpoint(use_reentrant: bool | None, requires_grad: bool) -> None:
-    with torch.no_grad():
-        operand = torch.empty(0, device="cpu", requires_grad=requires_grad)
-        checkpoint(id, operand, use_reentrant=use_reentrant, preserve_rng_state=False)

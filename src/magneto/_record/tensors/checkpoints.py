@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from magneto._record import pure, sequences, stops
 from magneto._record.handlers.deferred import defer
-from magneto._record.polyfills import autograd as polyfills
+from magneto._record.polyfills import history as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop

@@ -28,8 +28,7 @@ _JUMPS = (ops.JUMP, ops.BRANCH)
 _MAKING_HISTORY = frozenset({"enable_grad", "set_grad_enabled"})
 
 
-@handles(tensors.APPLY_FUNCTION)
-def _apply(r: Recorder, cls: Value, /, *args: Value) -> Result:
+def apply(r: Recorder, cls: Value, /, *args: Value) -> Result:
     function = r.pin(cls)
     operands = [inputs.inspect(r, a) for a in args if issubclass(r.type_of(a), torch.Tensor)]
     setup = r.lookup(function, "setup_context")

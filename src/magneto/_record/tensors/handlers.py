@@ -1,11 +1,12 @@
 """Loads the entries of the registry for torch."""
 
+from magneto._record.recorder import Recorder
+from magneto._record.registry import handles
 from magneto._record.tensors import (
     assumptions,
     checkpoints,
     constructors,
     copies,
-    custom_functions,
     extensions,
     gradients,
     indexing,
@@ -17,6 +18,8 @@ from magneto._record.tensors import (
     squeezing,
     switches,
 )
+from magneto._record.values import Result, Value
+from magneto._torch.tensors import APPLY_FUNCTION
 
 # Imported for the handlers that they register.
 __all__ = [
@@ -24,7 +27,6 @@ __all__ = [
     "checkpoints",
     "constructors",
     "copies",
-    "custom_functions",
     "extensions",
     "gradients",
     "indexing",
@@ -36,3 +38,10 @@ __all__ = [
     "squeezing",
     "switches",
 ]
+
+
+@handles(APPLY_FUNCTION)
+def _apply_custom_function(r: Recorder, cls: Value, /, *args: Value) -> Result:
+    from magneto._record.tensors import custom_functions  # slow, as it defines an operator
+
+    return custom_functions.apply(r, cls, *args)
