@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from typing import Any, NamedTuple
 
+from magneto._collector import collecting_seldom
 from magneto._guards import extension
 from magneto._guards.plan import Anchor, Plan
 from magneto._trace import checks, steps
@@ -57,7 +58,8 @@ class Replayer:
 
     def _learn(self, frames: Any, result: Any) -> Any:
         try:
-            run = self._prepare(frames, result)
+            with collecting_seldom():
+                run = self._prepare(frames, result)
         except GuardFailed:
             raise
         except BaseException as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from magneto._backends import GraphInput
 from magneto._bytecode.instructions import NULL, Routine
+from magneto._collector import collecting_seldom
 from magneto._interp.frames import Frame, Position
 from magneto._interp.machine import Escaped, HandBack, Machine
 from magneto._interp.standins import place_of
@@ -45,12 +46,14 @@ def record(
     result: Any,
     hints: Hints,
 ) -> Recording:
-    handlers.load()
-    r = Recorder(hints)
-    session = _Session(r)
-    with tensors.no_overrides():  # `__torch_function__` is traced, and must not also run
-        recording = session.run(positions, frames, arrival, result)
-    r.modes.update_real_state()
+    with collecting_seldom():
+        handlers.load()
+        r = Recorder(hints)
+        session = _Session(r)
+        with tensors.no_overrides():  # `__torch_function__` is traced, and must not also run
+            recording = session.run(positions, frames, arrival, result)
+        r.modes.update_real_state()
+        del r, session  # so that the next collection has only the trace to look through
     return recording
 
 
