@@ -109,6 +109,15 @@ class Probe(TorchDispatchMode):
         finally:
             _C._pop_torch_dispatch_stack(None)
 
+    def precedent(self) -> tuple[bool, ...] | None:
+        """What it found, unless the call did more than compute a result."""
+        if self.reads_values or self.random or self.written or self.numbers:
+            return None
+        return self.ran, self.may_fail, self.uninitialised
+
+    def follow(self, precedent: tuple[bool, ...]) -> None:
+        self.ran, self.may_fail, self.uninitialised = precedent
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op in _ITEM and (self._indexing or not self.ran):

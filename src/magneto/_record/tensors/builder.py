@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -73,6 +73,7 @@ class GraphBuilder:
         self.is_closed = False  # a clock has been read since the last node
         self.numbers: dict[Node, Value] = {}
         self.last_checks: list[Callable[[Recorder], None]] = []  # for when all writes are known
+        self.precedents: dict[Hashable, tuple[bool, ...] | None] = {}  # by the form of the call
         self.has_varying_sizes = False
         self.dynamic = DynamicSizes()
         self._places: dict[int, Any] = {}  # of the operations behind the nodes, by their index

@@ -14,7 +14,7 @@ from magneto._interp import standins
 from magneto._record import pure, sequences, stops, tables
 from magneto._record.polyfills import tensors as polyfills
 from magneto._record.stops import Abandon, Stop, Thrown
-from magneto._record.tensors import inputs, kinds, overrides, sampling, sizes
+from magneto._record.tensors import inputs, kinds, overrides, precedents, sampling, sizes
 from magneto._record.values import (
     NONE,
     NOT_IMPLEMENTED,
@@ -278,13 +278,24 @@ def record(
     node_kwargs = {k: operands.convert(v, k not in kinds.NEVER_VARYING) for k, v in kwargs.items()}
     if name in kinds.ATTENDING and (choice := r.modes.changed_attention(r)):
         target, node_args = ambient.attend, [choice, name, *node_args]
-    probe = dispatch.Probe(reals(operands.tensors), indexing=name in kinds.INDEXING)
-    real_args, real_kwargs = [arg.real for arg in args], {k: v.real for k, v in kwargs.items()}
+    touched = reals(operands.tensors)
+    probe = dispatch.Probe(touched, indexing=name in kinds.INDEXING)
+    real_args, real_kwargs = reals(args), {k: v.real for k, v in kwargs.items()}
+    form = precedent = None
+    unprobed = name in kinds.UNPROBED and "out" not in kwargs
+    if not unprobed and not custom:  # the user's operator may do something else each time
+        form = precedents.form_of(function, node_args, node_kwargs, touched)
+        precedent = r.graph.precedents.get(form)
     try:
-        if name in kinds.UNPROBED and "out" not in kwargs:
+        if unprobed:
             result, probe.may_fail = function(*real_args, **real_kwargs), name.startswith("linalg")
+        elif precedent:
+            result = function(*real_args, **real_kwargs)
+            probe.follow(precedent)
         else:
             result = probe.run(function, real_args, real_kwargs)
+            if form:
+                r.graph.precedents[form] = probe.precedent()
     except Exception as error:
         _operation_raised(r, name, error)
     try:
