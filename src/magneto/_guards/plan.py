@@ -19,6 +19,7 @@ from magneto._trace.steps import Guard, Recall, Step
 
 Anchor = Step | None  # the step that a group of checks starts from; None for constants
 
+_NO_ANCHOR = Step(steps.TUPLE, ())
 _SMALLEST_GROUP = 4  # of checks that are worth an anchor
 _SHORT_LIVED = (torch.Tensor, types.MethodType, types.BuiltinFunctionType, types.GeneratorType)
 
@@ -34,11 +35,9 @@ class Plan:
         self.groups: dict[Step, Anchor] = {}
         written = {step.args[0] for step in segment.effects if step.expression == steps.SET_ITEM}
         for step in segment.needed_checks:
-            sources = [arg for arg in step.args if type(arg) is Step]
-            anchors = {self.groups.get(source, source) for source in sources} or {None}
-            if len(anchors) > 1 or step in restless or not written.isdisjoint(sources):
+            if (anchor := self._anchor_of(step, written)) is _NO_ANCHOR or step in restless:
                 continue
-            if (anchor := anchors.pop()) not in self.watchers:
+            if anchor not in self.watchers:
                 if anchor in adrift or (anchor and not _may_anchor(values[anchor])):
                     continue
                 self.watchers[anchor] = Watcher(values[anchor] if anchor else None)
@@ -52,6 +51,17 @@ class Plan:
             if step in used:
                 self._results[anchor].append(step)
                 self.watchers[anchor].snapshot.add_result(values[step])
+
+    def _anchor_of(self, step: Step, written: set[Any]) -> Anchor:
+        """The one that all of its operands start from, if the segment writes to none of them."""
+        anchor, is_first = None, True
+        for arg in step.args:
+            if type(arg) is Step:
+                start = self.groups.get(arg, arg)
+                if arg in written or not (is_first or start is anchor):
+                    return _NO_ANCHOR
+                anchor, is_first = start, False
+        return anchor
 
     def _dissolve_small_groups(self) -> None:
         for anchor, watcher in list(self.watchers.items()):

@@ -37,11 +37,6 @@ def is_frozen(value: Any) -> bool:
     return type(kind) is type and kind in _FROZEN_TYPES
 
 
-def _has_finalizer(value: Any) -> bool:
-    """While `__del__` runs, the object looks alive, and what held it may look unchanged."""
-    return checks.inherited(type(value), "__del__") is not checks.ABSENT
-
-
 class Watcher:
     """Builds the snapshot for the checks that start from one object, its anchor."""
 
@@ -50,33 +45,45 @@ class Watcher:
         self.snapshot = native.Snapshot(anchor, self._kept)
         self.found: dict[Step, Any] = {}
         self._frozen: set[int] = set()
-        self._seen: dict[tuple[Any, int], Any] = {}
+        self._finalizers: dict[int, bool] = {}
+        self._watch_life = _once(self.snapshot.watch_life)
+        self._watch_type = _once(self.snapshot.watch_type)
+        self.table = _once(self.snapshot.watch_dict)
+        self.cls = _once(self.snapshot.watch_class)
         self.reach(anchor)
 
     def watch(self, step: Step, operands: list[Any], value: Any) -> bool:
         """Whether the snapshot can stand in for the check."""
-        rule = _RULES.get(step.expression)
         if step.expression == steps.CALL:
             rule, operands = _CALL_RULES.get(id(operands[0])), operands[1:]
-        if rule is None or step.keywords or _has_finalizer(value):
+        else:
+            rule = _RULES.get(step.expression)
+        if rule is None or step.keywords or (value is not None and self._has_finalizer(value)):
             return False
         for arg in step.args:
             if type(arg) is Weak:
                 self._kept.append(arg.ref)
-                self._once(self.snapshot.watch_life, arg.ref)
+                self._watch_life(arg.ref)
         if (found := rule(self, *operands)) is None:
             return False
         if rule is _keys:
             self._freeze(value)  # the list is new, and only guards see it
-        self.found[step] = found, self.reach(value)
+        self.found[step] = found, _NOTHING if value is None else self.reach(value)
         return True
+
+    def _has_finalizer(self, value: Any) -> bool:
+        """While `__del__` runs, the object looks alive, and what held it may look unchanged."""
+        kind = type(value)
+        if id(kind) not in self._finalizers:
+            self._finalizers[id(kind)] = checks.inherited(kind, "__del__") is not checks.ABSENT
+        return self._finalizers[id(kind)]
 
     def reach(self, obj: Any) -> Any:
         """Another object may come to have the address of one that is not held."""
         if id(obj) in self._frozen or is_frozen(obj):
             self._freeze(obj)
             return _NOTHING
-        return self._once(self.snapshot.watch_type, obj)
+        return self._watch_type(obj)
 
     def _freeze(self, obj: Any) -> None:
         if id(obj) not in self._frozen:
@@ -86,21 +93,19 @@ class Watcher:
     def is_frozen(self, obj: Any) -> bool:
         return id(obj) in self._frozen or is_frozen(obj)
 
-    def table(self, table: Any) -> Any:
-        return self._once(self.snapshot.watch_dict, table)
-
-    def cls(self, cls: Any) -> Any:
-        return self._once(self.snapshot.watch_class, cls)
-
     def class_of(self, obj: Any) -> Any:
         self.reach(obj)  # only its type keeps the class alive
         return self.cls(type(obj))
 
-    def _once(self, watch: Callable[[Any], Any], obj: Any) -> Any:
-        key = watch.__name__, id(obj)
-        if key not in self._seen:
-            self._seen[key] = watch(obj)
-        return self._seen[key]
+
+def _once(watch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    seen: dict[int, Any] = {}
+
+    def watch_once(obj: Any) -> Any:
+        key = id(obj)
+        return seen[key] if key in seen else seen.setdefault(key, watch(obj))
+
+    return watch_once
 
 
 def _identities(w: Watcher, *operands: Any) -> Any:
@@ -116,7 +121,8 @@ def _names(w: Watcher, listed: Any, names: list[str]) -> Any:
 
 
 def _entry(w: Watcher, table: Any, key: Any) -> Any:
-    return w.table(table) if type(key) is type or w.is_frozen(key) else None
+    is_steady = type(key) is str or type(key) is type or w.is_frozen(key)
+    return w.table(table) if is_steady else None
 
 
 def _item(w: Watcher, container: Any, key: Any) -> Any:

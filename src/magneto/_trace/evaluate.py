@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -26,21 +27,17 @@ def evaluate(
     `tolerates` is given each guard that fails and its first operand, and may let it pass.
     """
     values: Values = {}
+    functions = _Functions({steps.FRAME: lambda depth: frames[depth], steps.RESULT: lambda: result})
     with tensors.no_overrides() if segment.has_overrides else contextlib.nullcontext():
         try:
             for step in segment.needed_checks:
                 operands = operands_of(step, values)
-                expression = step.expression
-                if expression == steps.FRAME:
-                    value = frames[operands[0]]
-                elif expression == steps.RESULT:
-                    value = result
-                elif step.keywords:
+                if step.keywords:
                     count = len(step.keywords)
                     named = dict(zip(step.keywords, operands[-count:], strict=True))
                     value = operands[0](*operands[1:-count], **named)
                 else:
-                    value = _function_of(expression)(*operands)
+                    value = functions[step.expression](*operands)
                 if type(step) is not Guard:
                     values[step] = value
                 elif not value and not (tolerates and tolerates(step, operands[0])):
@@ -51,18 +48,28 @@ def evaluate(
 
 
 def operands_of(step: Step, values: Values) -> list[Any]:
-    return [
-        values[arg]
-        if (kind := type(arg)) is Step
-        else checks.weak_target(arg.ref)
-        if kind is Weak
-        else arg
-        for arg in step.args
-    ]
+    operands = []
+    for arg in step.args:
+        if type(arg) is Step:
+            arg = values[arg]
+        elif type(arg) is Weak:
+            arg = checks.weak_target(arg.ref)
+        operands.append(arg)
+    return operands
+
+
+class _Functions(dict[str, Callable[..., Any]]):
+    """By the expression that each computes."""
+
+    def __missing__(self, expression: str) -> Callable[..., Any]:
+        function = self[expression] = _function_of(expression)
+        return function
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    steps.CALL: lambda function, /, *args: function(*args),
+    steps.CALL: operator.call,
+    steps.ITEM: operator.getitem,
+    steps.IS: operator.is_,
     steps.TUPLE: lambda *items: items,
     steps.LIST: lambda *items: [*items],
     steps.ATTRIBUTE: getattr,

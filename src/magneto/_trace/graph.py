@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from magneto._collector import collecting_seldom
 from magneto._trace.naming import describe
 from magneto._trace.steps import Step, Weak
 
 INPUT, FUNCTION, METHOD = "placeholder", "call_function", "call_method"
+
+_Modules = dict[str, tuple[str, Any]]  # as FX has them in `nn_module_stack`
 
 
 class Scope(NamedTuple):
@@ -55,17 +58,26 @@ class Node:
 # What a node's sizes, or its value if it is an int, may depend on.
 FIXED, BY_INPUT_SIZES, BY_VALUES = range(3)
 
+_NESTING = frozenset({tuple, list, slice, dict})
+
 
 def map_nodes(arg: Any, convert: Callable[[Any], Any], leaf: type = Node) -> Any:
     kind = type(arg)
+    if kind is tuple or kind is list:
+        mapped = []
+        for item in arg:  # most are leaves or constants, and not worth a call
+            if type(item) is leaf:
+                item = convert(item)
+            elif type(item) in _NESTING:
+                item = map_nodes(item, convert, leaf)
+            mapped.append(item)
+        return mapped if kind is list else tuple(mapped)
     if kind is leaf:
         return convert(arg)
-    if kind is tuple or kind is list:
-        return kind([map_nodes(item, convert, leaf) for item in arg])
     if kind is slice:
         return slice(*map_nodes((arg.start, arg.stop, arg.step), convert, leaf))
     if kind is dict:
-        return {name: map_nodes(item, convert, leaf) for name, item in arg.items()}
+        return {name: map_nodes(item, convert, leaf) for name, item in arg.items()} if arg else {}
     return arg
 
 
@@ -91,6 +103,7 @@ class Graph:
         numbers: dict[int, int] = {}
         return [None if call is None else numbers.setdefault(call, len(numbers)) for call in calls]
 
+    @collecting_seldom()
     def to_fx(self, constants: dict[Node, int] | None = None) -> fx.GraphModule:
         """`constants` are put in the place of some inputs."""
         graph = fx.Graph()
@@ -101,9 +114,16 @@ class Graph:
             made[node] = placeholder = graph.placeholder(_identifier(describe(node.target)))
             placeholder.target = placeholder.name  # FX has made that one unique
         provenance = _Provenance()
+        names: dict[Any, str] = {}  # FX is slow to derive one, and quick to number it
         for node, region in zip(self.nodes, self.regions(), strict=True):
-            args, kwargs = map_nodes((node.args, node.kwargs), made.__getitem__)
-            made[node] = call = graph.create_node(node.kind, node.target, args, kwargs)
+            made[node] = call = graph.create_node(
+                node.kind, node.target, name=names.get(node.target)
+            )
+            names.setdefault(node.target, call.name)
+            # Given to `create_node`, the arguments would be searched for symbolic numbers.
+            call.args = map_nodes(node.args, made.__getitem__)
+            if node.kwargs:
+                call.kwargs = map_nodes(node.kwargs, made.__getitem__)
             stack_trace, modules = provenance.of(node.scope)
             call.meta["stack_trace"] = stack_trace
             call.meta["nn_module_stack"] = dict(modules)
@@ -122,22 +142,33 @@ def _identifier(path: str) -> str:
 
 
 class _Provenance:
-    """Stack traces and module stacks, worked out once for each scope."""
+    """Stack traces and module stacks. Like layers share the text of their traces."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[str, dict[str, tuple[str, Any]]]] = {}
+        self._known: dict[int, tuple[str, _Modules]] = {}
+        self._traces: dict[tuple[str, str, int, str], str] = {}
+        self._modules: dict[int, _Modules] = {}  # by `Scope.module`, which is one for each frame
 
-    def of(self, scope: Scope | None) -> tuple[str, dict[str, tuple[str, Any]]]:
+    def of(self, scope: Scope | None) -> tuple[str, _Modules]:
         if scope is None:
             return "", {}
-        if id(scope) not in self._known:
-            trace, modules = self.of(scope.caller)
-            text = linecache.getline(scope.filename, scope.line).strip()
-            trace += f'  File "{scope.filename}", line {scope.line}, in {scope.function}\n'
-            trace += f"    {text}\n"
+        if (known := self._known.get(id(scope))) is None:
+            above, modules = self.of(scope.caller)
+            place = above, scope.filename, scope.line, scope.function
+            trace = self._traces.get(place) or self._traces.setdefault(place, _trace(*place))
             if scope.module:
-                origin, cls = scope.module
-                path = describe(origin) if origin else cls.name
-                modules = {**modules, path: (path, cls.ref())}
-            self._known[id(scope)] = trace, modules
-        return self._known[id(scope)]
+                modules = self._entering(modules, scope.module)
+            known = self._known[id(scope)] = trace, modules
+        return known
+
+    def _entering(self, outer: _Modules, module: tuple[Step | None, Weak]) -> _Modules:
+        if id(module) not in self._modules:
+            origin, cls = module
+            path = describe(origin) if origin else cls.name
+            self._modules[id(module)] = {**outer, path: (path, cls.ref())}
+        return self._modules[id(module)]
+
+
+def _trace(above: str, filename: str, line: int, function: str) -> str:
+    text = linecache.getline(filename, line).strip()
+    return f'{above}  File "{filename}", line {line}, in {function}\n    {text}\n'

@@ -94,5 +94,7 @@ def used_by(sequence: Iterable[Step], roots: Iterable[Any]) -> set[Step]:
     used = {root for root in roots if type(root) is Step}
     for step in reversed(tuple(sequence)):
         if step.required or step in used:
-            used.update([arg for arg in step.args if type(arg) is Step])
+            for arg in step.args:
+                if type(arg) is Step:
+                    used.add(arg)
     return used
