@@ -10,7 +10,8 @@ from simulated_gpu import SimulatedGpu
 import magneto
 from magneto._backends import Backend
 from magneto._cuda_graphs import replaying, runner
-from magneto._cuda_graphs.facts import graph_facts
+from magneto._cuda_graphs.facts import GraphFacts, graph_facts
+from magneto._cuda_graphs.inputs import InputRoles
 from magneto._record.tensors.builder import GraphBuilder
 from magneto._torch import ambient
 
@@ -82,6 +83,11 @@ def simulated(monkeypatch):
 @pytest.fixture
 def real(monkeypatch):
     yield from _in_place(Rig(monkeypatch, "cuda"))
+
+
+def wrapper(*inputs, **facts):
+    """Puts any function of such inputs under CUDA graphs."""
+    return runner.Experience(GraphFacts(operations=10, **facts), InputRoles(inputs)).wrap
 
 
 def work(x):

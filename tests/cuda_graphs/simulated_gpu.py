@@ -49,6 +49,10 @@ class _Graph(TorchDispatchMode):
             self.calls.append((op, operands, made))
         return result
 
+    @property
+    def launches(self):
+        return len(self.calls)
+
     def replay(self):
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             for op, (args, kwargs), made in self.calls:
@@ -71,44 +75,45 @@ class _Stopwatch:
         return function(*arguments)
 
     def device_seconds(self):
-        return self.on_device
+        return None if self.gpu.is_behind else self.on_device
 
 
 class SimulatedGpu:
     def __init__(self, monkeypatch):
-        self.stream, self.capturing, self.reserved, self.draws = 0, False, 0, 0
+        self.stream, self.capturing, self.reserved, self.emptied = 0, False, 0, 0
+        self.is_behind = False
         self.uncapturable = {torch.ops.aten._local_scalar_dense, torch.ops.aten.lift_fresh}
         self.bytes_per_block, self._blocks = 1024, 0
-        # Host and device seconds, below any time that is really measured.
-        self.run_time, self.replay_time = (1e-9, 1e-9), (1e-10, 1e-10)
+        self.run_time, self.replay_time = (10, 10), (1, 1)  # on the host, and on the device
         replaced = {
             "DEVICE_TYPE": "cpu",
             "current_stream": lambda device: self.stream,
             "is_capturing": lambda: self.capturing,
             "allocated": self._allocated,
             "free_and_total_memory": lambda device: (1 << 34, 1 << 35),
-            "draws_so_far": lambda device: self.draws,
+            "empty_cache": self._empty_cache,
             "Stopwatch": lambda device: _Stopwatch(self),
         }
         for name, value in replaced.items():
             monkeypatch.setattr(cuda, name, value)
         monkeypatch.setattr(cuda_capture, "is_supported", lambda: True)
         monkeypatch.setattr(cuda_capture, "Capturer", lambda device: self)
-        monkeypatch.setattr(cuda_capture, "MemoryPool", lambda capturer: None)
+        monkeypatch.setattr(cuda_capture, "MemoryPool", lambda device: None)
+        monkeypatch.setattr(cuda_capture, "would_disturb_others", lambda is_random: False)
         monkeypatch.setattr(memory, "_gpus", {})
 
     def _allocated(self, device):
         self._blocks += 1
         return cuda.Allocated(self._blocks, self._blocks * self.bytes_per_block, self.reserved)
 
-    def prepare(self):
-        pass
+    def _empty_cache(self):
+        self.emptied += 1
 
-    def capture(self, work, pool):
+    def capture(self, work, pool, is_random):
         graph, state = _Graph(self), torch.get_rng_state()
         try:
             with graph:
-                cuda_capture._run_in_own_modes(work)
+                cuda_capture.run_in_own_modes(work)
         finally:
             torch.set_rng_state(state)
             for storage, before in reversed(graph.overwritten):

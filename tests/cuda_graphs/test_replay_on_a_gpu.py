@@ -5,13 +5,11 @@ import threading
 
 import pytest
 import torch
-from replay_helpers import real, work  # noqa: F401
+from replay_helpers import real, work, wrapper  # noqa: F401
 
 import magneto
 from magneto._backends import GraphInput
-from magneto._cuda_graphs import memory, runner
-from magneto._cuda_graphs.facts import GraphFacts
-from magneto._cuda_graphs.inputs import InputRoles
+from magneto._cuda_graphs import memory, trial
 from support import assert_same
 
 # ruff: noqa: F811
@@ -19,9 +17,7 @@ pytestmark = pytest.mark.gpu
 
 
 def wrap(run, x, **facts):
-    return runner.Replayer(
-        run, InputRoles([GraphInput(x)]), GraphFacts(operations=10, **facts)
-    ).call
+    return wrapper(GraphInput(x), **facts)(run)
 
 
 def reserved():
@@ -34,9 +30,10 @@ def reserved():
     "spoil",
     [lambda x: x.sum().item(), lambda x: x.nonzero(), lambda x: torch.cuda.synchronize()],
 )
-def test_a_spoiled_capture_leaves_cuda_usable(real, spoil):
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_spoiled_capture_leaves_cuda_usable(real, spoil, is_random):
     def run(x):
-        y = work(x) + torch.rand_like(x)
+        y = work(x) + (torch.rand_like(x) if is_random else 1)
         spoil(y)
         return (y @ y,)
 
@@ -45,7 +42,7 @@ def test_a_spoiled_capture_leaves_cuda_usable(real, spoil):
         return [call(x) for _ in range(4)], real.randn(3)
 
     x, stream = real.randn(8, 8), torch.cuda.current_stream()
-    assert_same(draws(wrap(run, x, is_random=True)), draws(run))
+    assert_same(draws(wrap(run, x, is_random=is_random)), draws(run))
     real.expect(captures=0, failures=1)
     assert torch.cuda.current_stream() == stream and gc.isenabled()
     before = reserved()
@@ -58,14 +55,34 @@ def test_a_spoiled_capture_leaves_cuda_usable(real, spoil):
     real.expect(captures=1, replays=2, failures=1)
 
 
-def test_an_interrupt_during_a_capture_gets_out(real):
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_copy_from_the_cpu_is_never_replayed(real, pinned):
+    host, x = torch.zeros(8, pin_memory=pinned), real.randn(8)
+
+    def run(x):
+        return [work(x) + host.to("cuda", non_blocking=True)]
+
+    wrapped = wrap(run, x)
+    for _ in range(4):
+        assert_same(wrapped(x), run(x))
+    real.expect(captures=0, failures=1)
+
+
+def test_a_draw_that_nobody_declared_is_never_replayed(real):
+    x = real.randn(8)
+    wrapped = wrap(lambda x: [work(x) + torch.rand_like(x)], x)
+    assert len({wrapped(x)[0].sum().item() for _ in range(6)}) == 6
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_an_interrupt_during_a_capture_gets_out(real, is_random):
     def run(x):
         if torch.cuda.is_current_stream_capturing():
             raise KeyboardInterrupt
         return (work(x),)
 
     x = real.randn(8)
-    wrapped = wrap(run, x)
+    wrapped = wrap(run, x, is_random=is_random)
     wrapped(x)
     with pytest.raises(KeyboardInterrupt):
         wrapped(x)
@@ -101,14 +118,16 @@ def test_the_user_can_capture_a_compiled_call(real):
     real.expect(captures=1, replays=2)
 
 
-def test_another_thread_works_and_waits_during_a_capture(real):
+def test_another_thread_draws_and_waits_during_a_capture(real):
     x, outcomes = real.randn(8, 8), []
     worked = threading.Event()
 
     def other():
         total = (x + 1).sum().item()
+        torch.rand(4, device="cuda")
         worked.set()
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()
         outcomes.append(total)
 
     thread, start = threading.Thread(target=lambda: start.wait() and other()), threading.Event()
@@ -132,14 +151,70 @@ def test_another_thread_works_and_waits_during_a_capture(real):
     real.expect(captures=1, replays=2)
 
 
+def test_captures_may_go_while_the_user_captures(real):
+    x, graph = real.randn(8), torch.cuda.CUDAGraph()
+    wrapped = wrap(lambda x: [work(x)], x)
+    for _ in range(3):
+        wrapped(x)
+    with torch.cuda.graph(graph):
+        del wrapped
+        y = work(x)
+    graph.replay()
+    assert_same(y, work(x))
+    real.expect(captures=1, replays=2)
+
+
+def test_a_new_thread_can_begin_with_a_replay(real):
+    x, results = real.randn(8), []
+    wrapped = wrapper(GraphInput(x, static=True))(lambda x: [work(x)])
+    for _ in range(2):
+        wrapped(x)
+    thread = threading.Thread(target=lambda: results.extend(wrapped(x)))
+    thread.start()
+    thread.join()
+    assert_same(results, [work(x)])
+    real.expect(captures=1, replays=2)
+
+
+def test_a_capture_that_finds_no_memory_costs_only_speed(real):
+    def run(x):
+        if torch.cuda.is_current_stream_capturing():
+            torch.empty(1 << 40, device="cuda")
+        return [work(x)]
+
+    x = real.randn(8)
+    wrapped = wrap(run, x)
+    for _ in range(4):
+        assert_same(wrapped(x), run(x))
+    real.expect(captures=0, failures=1)
+
+
+def test_the_memory_of_earlier_code_is_returned(real):
+    def wide(x):
+        return [sum([work(x.repeat(1 << 17)) for _ in range(30)]).sum()]
+
+    x = real.randn(8)
+    wrap = wrapper(GraphInput(x))
+    first = wrap(wide)
+    for _ in range(3):
+        first(x)
+    before, held = reserved(), memory.gpu(0).held()
+    second, first = wrap(lambda x: [work(x)]), None
+    for _ in range(3):
+        second(x)
+    assert held > 100 << 20
+    assert torch.cuda.memory_reserved() < before - 0.9 * held
+    real.expect(captures=2, replays=4)
+
+
 def test_scalars_on_the_cpu_are_never_stale(real):
     def fn(x, scale, shift):
         return work(x) * scale + shift
 
     compiled, x = real.compile(fn, dynamic=True), real.randn(4)
-    for scale, shift in [(2.0, 0.5)] * 4 + [(3.0, 0.5), (2.0, 1.5), (2.0, 0.5)]:
+    for scale, shift in [(2.0, 0.25)] + [(2.0, 0.5)] * 5 + [(3.0, 0.5), (2.0, 1.5), (2.0, 0.5)]:
         assert_same(compiled(x, torch.tensor(scale), shift), fn(x, scale, shift))
-    real.expect(captures=1, replays=3)
+    real.expect(captures=1, replays=4)
 
 
 def test_large_results_are_left_uncaptured(real):
@@ -195,7 +270,7 @@ def test_a_timed_capture_of_many_small_kernels_is_kept(real):
 
     real.may_time = True
     compiled, x = real.compile(fn), real.randn(16)
-    for _ in range(12):
+    for _ in range(20):
         assert_same(compiled(x), fn(x))
-    real.expect(captures=1, replays=10)
+    real.expect(captures=1, replays=18 - trial.RUNS)
     assert magneto.stats(compiled).recordings == 1

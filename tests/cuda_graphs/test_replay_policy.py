@@ -1,16 +1,20 @@
 """Which graphs are captured, for how long, and within what memory."""
 
 import gc
+import itertools
+import sys
 import threading
 import weakref
 
 import pytest
 import torch
-from replay_helpers import rig, simulated, work  # noqa: F401
+from replay_helpers import real, rig, simulated, work, wrapper  # noqa: F401
 
 import magneto
-from magneto._cuda_graphs import memory, policy
-from magneto._torch import cuda
+from magneto._backends import GraphInput
+from magneto._cuda_graphs import memory, trial
+from magneto._cuda_graphs.results import Results
+from magneto._torch import cuda, cuda_exclusion
 from support import assert_same, run_python
 
 # ruff: noqa: F811
@@ -48,22 +52,34 @@ def test_what_a_first_run_allocates_for_tuning_is_overlooked(simulated):
 
 @pytest.mark.parametrize("may_time", [True, False])
 @pytest.mark.parametrize(
-    ("run", "replay", "pays"),
+    ("run", "replay", "replays"),
     [
-        ((10, 10), (1, 3), True),
-        ((10, 15), (1, 14), True),
-        ((10, 50), (1, 49), False),
-        ((10, 15), (1, 20), False),
-        ((2, 2), (3, 1), False),
+        ((10, 10), (1, 3), 18 - trial.RUNS),
+        ((10, 15), (1, 14), 18 - trial.RUNS),
+        ((10, 15), (1, 15), 1 + trial.REPLAYS),
+        ((10, 15), (1, 20), 1 + trial.REPLAYS),
+        ((2, 2), (3, 1), 1 + trial.REPLAYS),
+        ((10, 50), (1, 49), 0),
     ],
 )
-def test_timing_decides_only_where_it_may(simulated, may_time, run, replay, pays):
+def test_timing_decides_only_where_it_may(simulated, may_time, run, replay, replays):
     simulated.may_time, gpu = may_time, simulated.simulated
-    gpu.run_time, gpu.replay_time = ([each * 1e-10 for each in pair] for pair in (run, replay))
-    call_often(simulated.compile(work), work, simulated.randn(4), times=12)
-    kept = pays or not may_time
-    simulated.expect(captures=1, replays=10 if kept else policy.TRIAL_REPLAYS)
-    assert (memory.gpu(0).held() > 0) == kept
+    gpu.run_time, gpu.replay_time = run, replay
+    call_often(simulated.compile(work), work, simulated.randn(4), times=20)
+    replays = replays if may_time else 18
+    simulated.expect(captures=min(replays, 1), replays=replays)
+    assert (memory.gpu(0).held() > 0) == (replays > 1 + trial.REPLAYS)
+
+
+def test_a_device_that_is_behind_is_never_waited_for(simulated):
+    simulated.may_time, gpu = True, simulated.simulated
+    compiled, x = simulated.compile(work), simulated.randn(4)
+    gpu.is_behind = True
+    call_often(compiled, work, x)
+    simulated.expect(captures=0)
+    gpu.is_behind = False
+    call_often(compiled, work, x, times=1)
+    simulated.expect(captures=1, replays=1)
 
 
 @pytest.mark.parametrize(("budget", "captures"), [("0", 0), ("0.1", 0), ("64", 1)])
@@ -121,6 +137,7 @@ def test_settings_that_choose_kernels_are_noticed(rig):
         return torch.nn.functional.scaled_dot_product_attention(x, work(x), x) @ x.mT
 
     compiled, x = rig.compile(fn), rig.randn(1, 2, 64, 64)
+    fn(x)  # torch settles its order of attention kernels on first use
     call_often(compiled, fn, x, times=4)
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
@@ -165,22 +182,90 @@ def test_threads_get_their_own_results(rig):
     rig.expect(captures=1, replays=101)
 
 
-def test_a_capture_waits_while_another_thread_may_be_drawing(simulated):
-    compiled, x = simulated.compile(work), simulated.randn(4)
-    held = threading.Lock()
+def test_which_threads_may_be_using_torch():
+    release, held = threading.Event(), threading.Lock()
     held.acquire()
-    thread = threading.Thread(target=lambda: held.acquire())
-    thread.start()
+    idle, busy = (threading.Thread(target=f) for f in (release.wait, lambda: held.acquire()))
     try:
-        for _ in range(5):
-            simulated.simulated.draws += 4
-            call_often(compiled, work, x, times=1)
-        simulated.expect(captures=0)
-        call_often(compiled, work, x, times=1)
-        simulated.expect(captures=1)
+        idle.start()
+        assert not cuda_exclusion.others_may_be_using_torch()
+        busy.start()
+        while sys._current_frames()[busy.ident].f_code.co_name != "<lambda>":
+            busy.join(0.001)
+        assert cuda_exclusion.others_may_be_using_torch()
     finally:
+        release.set()
         held.release()
-        thread.join()
+        idle.join()
+        busy.join()
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_running_out_of_memory_lets_captures_go(simulated, monkeypatch, writes):
+    def run(x):
+        return [work(x.add_(1) if writes else x)]
+
+    def fail(*args):
+        raise torch.OutOfMemoryError
+
+    x = simulated.randn(4)
+    wrapped = wrapper(GraphInput(x, written=writes))(run)
+    for _ in range(3):
+        wrapped(x)
+    monkeypatch.setattr(Results, "take", fail)
+    expected = x + writes
+    if writes:
+        with pytest.raises(torch.OutOfMemoryError):
+            wrapped(x)
+    else:
+        assert_same(wrapped(x), [work(x)])
+    assert_same(x, expected)
+    assert memory.gpu(0).held() == 0
+
+
+def test_later_code_is_captured_by_its_second_call_and_earlier_captures_go(rig):
+    def tuned(x):
+        if not tuning:
+            tuning.append(torch.empty(1 << 28, device=x.device).shape)
+            if rig.simulated:
+                rig.simulated.bytes_per_block = 1 << 30
+        return [work(x) + 1]
+
+    sizes, tuning = range(2, 10), []
+    wrap = wrapper(GraphInput(2), GraphInput(rig.randn(2), dynamic_dims={0: 0}))
+    first = wrap(lambda size, x: [work(x)])
+    for size in [*sizes] * 3:
+        first(size, rig.randn(size))
+    rig.expect(captures=len(sizes))
+    second, first = wrap(lambda size, x: tuned(x)), None
+    assert memory.gpu(0).held() == 0
+    for size in [*sizes] * 2:
+        x = rig.randn(size)
+        assert_same(second(size, x), [work(x) + 1])
+    rig.expect(captures=2 * len(sizes))
+
+
+def test_code_of_a_few_kernels_is_not_replayed(rig):
+    x = rig.randn(4)
+    wrapped = wrapper(GraphInput(x))(lambda x: [x.sin().cos()])
+    for _ in range(4):
+        assert_same(wrapped(x), [x.sin().cos()])
+    rig.expect(captures=0)
+    assert memory.gpu(0).held() == 0
+
+
+def test_calls_that_never_recur_are_not_all_remembered(simulated):
+    def remembered():
+        for _ in range(5000):
+            wrapped(next(numbers), x)
+        gc.collect()
+        return len(gc.get_objects())
+
+    x, numbers = simulated.randn(4), itertools.count()
+    wrapped = wrapper(GraphInput(0), GraphInput(x))(lambda number, x: [x])
+    first = remembered()
+    assert remembered() < first + 100
+    simulated.expect(captures=0)
 
 
 @torch.library.custom_op("replay_tests::double", mutates_args=())
@@ -196,6 +281,8 @@ double.register_fake(torch.empty_like)
     [
         (lambda x: double(x), "custom operator"),
         (lambda x: x[x > 0], "reads values"),
+        (lambda x: x * x.sum().item(), "reads values"),
+        (lambda x: x[:, 0][x[:, 0] < 99].squeeze() + 1, "asserts on values"),
         (lambda x: torch.fft.fft(x), "fft_fft cannot"),
         (lambda x: torch.linalg.inv(x), "linalg_inv cannot"),
         (lambda x: x.as_strided((2,), (1,), 3), "as_strided cannot"),
@@ -210,12 +297,16 @@ def test_operations_that_rule_a_capture_out(rig, fn, obstacle):
     rig.expect(captures=0)
 
 
+ON_THE_CPU = torch.tensor([1, 0])
+
+
 @pytest.mark.parametrize(
     ("fn", "obstacle"),
     [
         (lambda x, scale: x * scale.sqrt(), None),
         (lambda x, scale: x * torch.tensor(2.0), None),
-        (lambda x, scale: x + torch.arange(4).to(x.device), "computes on the CPU"),
+        (lambda x, scale: x + torch.arange(4).to(x.device), None),
+        (lambda x, scale: x[ON_THE_CPU], "computes on the CPU"),
         (lambda x, scale: x * torch.rand(()), "computes on the CPU"),
         (lambda x, scale: x * scale.add_(1), "results on the CPU"),
         (lambda x, scale: (x + 1, scale + 1), "results on the CPU"),
@@ -228,6 +319,20 @@ def test_tensors_on_the_cpu(simulated, monkeypatch, fn, obstacle):
     simulated.compile(fn)(torch.ones(4, device="meta"), torch.tensor(4.0))
     [facts] = simulated.facts
     assert facts.obstacle is None if obstacle is None else obstacle in facts.obstacle
+
+
+@pytest.mark.gpu
+def test_a_checked_value_still_raises(real):
+    def fn(x):
+        if x.isnan().any():
+            raise ValueError("not a number")
+        return work(x)
+
+    compiled = real.compile(fn)
+    call_often(compiled, fn, real.randn(4))
+    with pytest.raises(ValueError, match="not a number"):
+        compiled(real.randn(4) * torch.nan)
+    real.expect(captures=0)
 
 
 def test_it_imports_no_compiler(tmp_path):

@@ -95,7 +95,7 @@ def test_results_keep_their_layout_and_aliasing(rig, fn):
 )
 def test_inputs_of_any_layout_are_copied_in(rig, shape):
     def fn(x, y, n):
-        return work(x) + y.sum() + n.sum()
+        return work(x) + work(y).sum() + n.sum()
 
     compiled = rig.compile(fn)
     for index in range(5):
@@ -104,6 +104,49 @@ def test_inputs_of_any_layout_are_copied_in(rig, shape):
         assert_same(got, want)
         assert got.stride() == want.stride()
     rig.expect(captures=1, replays=3)
+
+
+def test_aliases_of_a_weight_keep_their_place_in_autograd(rig):
+    def fn(weight, x):
+        aliases = weight[1], weight.detach(), weight.detach()[1], weight.data, weight.data[1]
+        return work(x), *aliases
+
+    def ties(results):
+        found = []
+        for each in results[1:]:
+            before = weight._version
+            torch.autograd.graph.increment_version(each)
+            found.append((layout(each), each._base is weight, weight._version - before))
+        return found
+
+    compiled, weight = rig.compile(fn), torch.nn.Parameter(rig.randn(4, 4))
+    for _ in range(4):
+        x, before = rig.randn(4), weight._version
+        got, want = compiled(weight, x), fn(weight, x)
+        assert weight._version == before
+        assert_same(got, want)
+        assert ties(got) == ties(want)
+    rig.expect(captures=1, replays=2)
+
+
+def test_a_custom_backward_runs_on_every_call(rig):
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return work(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -gradient
+
+    compiled = rig.compile(lambda x: Reverse.apply(x))
+    with torch.enable_grad():
+        for _ in range(5):
+            x = rig.randn(4).requires_grad_()
+            compiled(x).sum().backward()
+            assert_same(x.grad, -torch.ones_like(x))
+    rig.expect(captures=0)
+    assert magneto.stats(compiled).graph_runs == 4
 
 
 def test_written_inputs_and_their_versions(rig):

@@ -11,6 +11,7 @@ from magneto._torch import cuda
 from magneto._torch.storages import on_storage
 
 _LARGE = 1 << 20  # bytes from which a copy of its own is faster than a share of one kernel
+_BATCHED = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool)
 
 
 def span(tensor: Tensor) -> int:
@@ -43,7 +44,9 @@ class Copier:
     def __init__(self, examples: Sequence[Tensor]) -> None:
         groups: dict[torch.dtype | int, list[int]] = {}
         for index, tensor in enumerate(examples):
-            groups.setdefault(index if tensor.nbytes >= _LARGE else tensor.dtype, []).append(index)
+            shares = tensor.nbytes < _LARGE and tensor.dtype in _BATCHED
+            groups.setdefault(tensor.dtype if shares else index, []).append(index)
+        self.launches = len(groups)
         self._single = [group[0] for group in groups.values() if len(group) == 1]
         self._batches = [group for group in groups.values() if len(group) > 1]
 

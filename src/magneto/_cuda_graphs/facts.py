@@ -10,7 +10,7 @@ import torch
 
 from magneto._torch import ambient, cuda
 from magneto._torch.ambient import Ambient
-from magneto._trace.graph import BY_VALUES, METHOD, Graph, Node, map_nodes
+from magneto._trace.graph import BY_VALUES, INPUT, METHOD, Graph, Node, map_nodes
 from magneto._trace.segment import GraphTraits
 
 
@@ -49,6 +49,7 @@ class GraphFacts(NamedTuple):
     operations: int = 0  # about how many kernels eager launches
     is_random: bool = False
     attends: bool = False  # the choice of attention kernels matters
+    has_own_kernels: bool = False  # which may read memory beyond a view that they are given
     may_time: bool = False  # measured times may decide whether a capture is kept
     obstacle: str | None = None  # why it must never be captured
 
@@ -61,8 +62,10 @@ def graph_facts(graph: Graph, traits: GraphTraits, modes: Ambient, *, may_time: 
         return GraphFacts(obstacle="it does not run on exactly one GPU")
     if modes.saved_tensor_hooks or modes.forward_ad_level >= 0 or modes.intercepted:
         return GraphFacts(obstacle="hooks or transforms watch its operations")
-    if traits.keeps_history or traits.guesses:
-        return GraphFacts(obstacle="it records autograd history, or asserts on values")
+    if traits.keeps_history:
+        return GraphFacts(obstacle="it records autograd history")
+    if traits.guesses:
+        return GraphFacts(obstacle="it asserts on values")
     if obstacle := next(_obstacles(graph, traits, gpus[0]), None):
         return GraphFacts(obstacle=obstacle)
     names = [_name(node) for node in graph.nodes if _may_launch(node)]
@@ -71,18 +74,19 @@ def graph_facts(graph: Graph, traits: GraphTraits, modes: Ambient, *, may_time: 
         operations=sum(name not in _LAUNCHING_NOTHING for name in names),
         is_random=traits.is_random,
         attends=any("attention" in name or "transformer" in name for name in names),
+        has_own_kernels=any(cuda.is_triton_launch(node.target) for node in graph.nodes),
         may_time=may_time and not modes.deterministic,
     )
 
 
 def _obstacles(graph: Graph, traits: GraphTraits, gpu: torch.device) -> Iterator[str]:
-    """Scalars on the CPU are fine while they follow from the inputs: a capture is for one value."""
+    """Work on the CPU is fine while it follows from scalars: a capture is for one value of each."""
     on_host: set[Node] = set()
     for node in graph.inputs + graph.nodes:
         for device, shape in _tensors(node.result):
             if device != gpu:
                 on_host.add(node)
-                if len(shape) or traits.is_random:
+                if traits.is_random or (len(shape) and node.kind == INPUT):
                     yield "it computes on the CPU"
     if on_host.intersection([*graph.outputs, *(graph.inputs[index] for index in traits.written)]):
         yield "it has results on the CPU"
@@ -134,7 +138,9 @@ def _operands(node: Node) -> list[Node]:
 
 
 def _may_launch(node: Node) -> bool:
-    return _has_tensors(node) or node.target is operator.setitem
+    return (
+        _has_tensors(node) or node.target is operator.setitem or cuda.is_triton_launch(node.target)
+    )
 
 
 def _has_tensors(node: Node) -> bool:

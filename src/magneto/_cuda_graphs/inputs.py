@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -27,7 +28,7 @@ def picker(positions: Sequence[int]) -> Picker:
 class InputRoles:
     """Holds positions only, so that it keeps no tensor alive."""
 
-    def __init__(self, inputs: Sequence[GraphInput]) -> None:
+    def __init__(self, inputs: Sequence[GraphInput], *, may_copy: bool = True) -> None:
         tensors = {at: each for at, each in enumerate(inputs) if isinstance(each.example, Tensor)}
         on_gpu = {
             at: each for at, each in tensors.items() if each.example.device.type == cuda.DEVICE_TYPE
@@ -36,12 +37,14 @@ class InputRoles:
         self.static = [at for at, each in on_gpu.items() if each.static]
         self._on_gpu = list(on_gpu)
         self._never_copied = {at for group in written_groups(inputs) for at in group}
-        self._never_copied |= {at for at, each in on_gpu.items() if _must_stay(each)}
+        self._never_copied |= {
+            at for at, each in on_gpu.items() if _must_stay(each) or not may_copy
+        }
         self._numbers = picker([at for at in range(len(inputs)) if at not in tensors])
         self._scalars = [at for at in tensors if at not in on_gpu]
         self._written = picker(self.written)
-        # Guards fix the strides of the others, and the int inputs hold every size that varies.
-        self._strided = picker([at for at, e in on_gpu.items() if e.dynamic_dims or not e.static])
+        # Guards fix the strides of parameters, and the int inputs hold every size that varies.
+        self._strided = picker([at for at, e in on_gpu.items() if not e.is_parameter])
         self._place([at for at, each in on_gpu.items() if each.static or _is_dear_to_copy(each)])
 
     def _place(self, staying: Collection[int]) -> None:
@@ -50,11 +53,13 @@ class InputRoles:
         self.copied = [at for at in self._on_gpu if at not in in_place]
         self._in_place = picker(self.in_place)
 
-    def copy_from_now(self, positions: Collection[int]) -> bool:
-        """For inputs that turn out to move. False if none of them can be copied."""
-        before = len(self.in_place)
-        self._place(set(self.in_place).difference(positions))
-        return len(self.in_place) < before
+    def copying(self, positions: Collection[int]) -> InputRoles | None:
+        """For inputs that turn out to move. None if none of them can be copied."""
+        if self._never_copied.issuperset(set(positions).intersection(self.in_place)):
+            return None
+        roles = copy.copy(self)
+        roles._place(set(self.in_place).difference(positions))
+        return roles
 
     def form(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """All that a capture fixes about the inputs, other than addresses."""
@@ -115,7 +120,8 @@ class InputBuffers:
         ]
         for index, size in self._spans:
             self._buffers[index] = self._buffers[index].as_strided(size, (1,))
-        self._copy = Copier(self._buffers).copy
+        copier = Copier(self._buffers)
+        self._copy, self.launches = copier.copy, copier.launches
 
     def fill(self, values: Sequence[Any]) -> None:
         sources = self._pick(values)

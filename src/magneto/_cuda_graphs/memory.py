@@ -12,6 +12,8 @@ from magneto._torch import cuda, cuda_capture
 
 BUDGET_VARIABLE = "MAGNETO_CUDA_GRAPH_MB"
 _DEFAULT_SHARE = 0.05  # of the device's memory
+_DRIVER_BYTES_PER_LAUNCH = 8192  # on the device and the host, which no allocator of torch's sees
+_WORTH_RETURNING = 16 << 20
 
 
 def chosen_budget() -> int | None:
@@ -33,13 +35,41 @@ def chosen_budget() -> int | None:
     return int(megabytes * (1 << 20))
 
 
+def driver_bytes(launches: int) -> int:
+    return launches * _DRIVER_BYTES_PER_LAUNCH
+
+
 class Pool:
     """Scratch memory that captures share. It is freed with the last of them."""
 
-    def __init__(self, capturer: cuda_capture.Capturer) -> None:
-        self.memory = cuda_capture.MemoryPool(capturer)
+    freed_bytes = 0  # of all pools, since memory was last returned to the devices
+
+    def __init__(self, device: int, capturer: cuda_capture.Capturer) -> None:
+        self._device = device
+        self._capturer = capturer
+        self._memory = cuda_capture.MemoryPool(device)
         self.nbytes = 0
         self.largest_demand = 0  # the most that a graph in it allocates, all told
+
+    def capture(self, work: cuda_capture.Work, is_random: bool) -> cuda_capture.DeviceGraph:
+        def measured() -> None:
+            before = cuda.allocated(self._device).reserved
+            try:
+                work()
+            finally:
+                self.nbytes += cuda.allocated(self._device).reserved - before
+
+        return self._capturer.capture(measured, self._memory, is_random)
+
+    def __del__(self) -> None:
+        Pool.freed_bytes += self.nbytes
+
+
+def return_freed_pools() -> None:
+    """Until torch's cache is emptied, the memory of a pool that has gone serves nobody."""
+    if Pool.freed_bytes >= _WORTH_RETURNING:
+        Pool.freed_bytes = 0
+        cuda.empty_cache()
 
 
 class Charge:
@@ -71,24 +101,21 @@ class Gpu:
         limit = int(total * _DEFAULT_SHARE) if budget is None else budget
         return min(limit - self.held(), free // 2)
 
-    def capturer(self, stream: int) -> cuda_capture.Capturer:
-        if stream not in self._capturers:
-            self._capturers[stream] = cuda_capture.Capturer(self.index)
-        return self._capturers[stream]
-
     def pool(self, stream: int, demand: int, room: int) -> Pool:
         """A pool cannot shrink, so a graph that might outgrow the budget gets a new one."""
         pool = self._pools.get(stream)
         if pool is None or demand > 2 * pool.largest_demand + room:
-            pool = Pool(self.capturer(stream))
+            if stream not in self._capturers:
+                self._capturers[stream] = cuda_capture.Capturer(self.index)
+            pool = Pool(self.index, self._capturers[stream])
             self._holders.add(pool)
         return pool
 
-    def admit(self, stream: int, pool: Pool, demand: int, nbytes: int) -> Charge:
-        """Notes a capture that is kept, and takes `nbytes` of the driver's memory."""
+    def admit(self, stream: int, pool: Pool, demand: int, launches: int) -> Charge:
+        """Notes a capture that is kept."""
         self._pools[stream] = pool
         pool.largest_demand = max(pool.largest_demand, demand)
-        self._holders.add(charge := Charge(nbytes))
+        self._holders.add(charge := Charge(driver_bytes(launches)))
         return charge
 
 

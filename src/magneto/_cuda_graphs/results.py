@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from magneto._cuda_graphs.copies import Copier, borrowed, is_dense
 from magneto._torch import cuda
 from magneto._torch.cuda_capture import CaptureFailed
-from magneto._torch.storages import on_storage, storage_groups, storage_id
+from magneto._torch.storages import on_storage, storage_groups, storage_id, view_base
 
 Derive = Callable[[Tensor], Tensor]
 
@@ -44,6 +43,7 @@ class Results:
         self._inference = any(modes)
         self._switches_mode = bool(modes) and any(modes) != torch.is_inference_mode_enabled()
         self._copier = Copier(self._sources)
+        self.launches = self._copier.launches
         self._are_all_copies = self._copies == [(at, at, None) for at in range(len(outputs))]
 
     def _add_storage(self, members: dict[int, Tensor]) -> None:
@@ -96,9 +96,11 @@ def _flat(members: list[Tensor]) -> Tensor:
 
 
 def _of_copy(tensor: Tensor, source: Tensor) -> Derive:
-    if cuda.is_view(tensor) and tensor.dtype == source.dtype and not _has_bits(tensor):
+    if tensor.dtype == source.dtype and not _has_bits(tensor):
         layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return lambda copy: copy.as_strided(*layout)
+        if cuda.is_view(tensor):
+            return lambda copy: copy.as_strided(*layout)
+        return lambda copy: copy.as_strided(*layout).detach()
     like = borrowed(tensor)
     return lambda copy: on_storage(copy.untyped_storage(), like)
 
@@ -115,12 +117,17 @@ def _of_input(
         raise CaptureFailed("a result is an unusual view of an input")
     if tensor.grad_fn is not None:
         raise CaptureFailed("a result has autograd history")
+    size, strides = tensor.shape, tensor.stride()
     offset = tensor.storage_offset() - base.storage_offset()
-    detached = not cuda.is_view(tensor)
-    return sharing[0], functools.partial(_view, tensor.shape, tensor.stride(), offset, detached)
+    is_view = cuda.is_view(tensor)
+    is_tied = is_view and view_base(tensor) is view_base(base)
+    shares_version = cuda.share_version(tensor, base)
 
+    def derive(value: Tensor) -> Tensor:
+        if not is_tied:
+            value = value.detach() if shares_version else value.data
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not value.requires_grad):
+            view = value.as_strided(size, strides, value.storage_offset() + offset)
+        return view if is_view else view.detach()
 
-def _view(size: Any, strides: Any, offset: Any, detached: bool, base: Tensor) -> Tensor:
-    with torch.no_grad():
-        view = base.as_strided(size, strides, base.storage_offset() + offset)
-    return view.detach() if detached else view
+    return sharing[0], derive

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import collections
-import copy
 import functools
 import logging
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from magneto._backends.inputs import GraphInput
-from magneto._cuda_graphs import memory, policy, threads
-from magneto._cuda_graphs.capture import Capture, Run, Trial
+from magneto._cuda_graphs import memory, policy
+from magneto._cuda_graphs.capture import Capture, Run
 from magneto._cuda_graphs.facts import GraphFacts, graph_facts
 from magneto._cuda_graphs.inputs import InputRoles
+from magneto._cuda_graphs.trial import Trial, Verdict
 from magneto._errors import report_fault
 from magneto._torch import cuda, cuda_capture, tensors
 from magneto._torch.ambient import Ambient
@@ -26,7 +27,8 @@ from magneto._trace.segment import GraphTraits
 
 _log = logging.getLogger("magneto.cuda_graphs")
 
-Key = tuple[tuple[Any, ...], tuple[int, ...]]  # a form, and addresses
+Form = tuple[Any, ...]  # the stream, the settings, and what a capture fixes about the inputs
+Key = tuple[Form, tuple[int, ...]]  # with the addresses of the inputs that are read in place
 
 # For the whole process: "captures", "replays", "failures" and "refusals".
 counts: collections.Counter[str] = collections.Counter()
@@ -46,31 +48,55 @@ def replaying(
     The caller guards what `Backend.compile` says it does. `inputs` must still have their
     examples, which are not kept. With `may_time` false, no choice depends on a clock.
     """
+    if memory.chosen_budget() == 0 or not cuda_capture.is_supported():
+        return None
     facts = graph_facts(graph, traits, modes, may_time=may_time)
     if facts.obstacle:
-        _log.debug("A graph is not captured: %s.", facts.obstacle)
+        _log.info("A graph is never replayed: %s.", facts.obstacle)
         return None
-    if facts.operations < policy.MIN_OPERATIONS or memory.chosen_budget() == 0:
-        return None
-    if not cuda_capture.is_supported():
+    if facts.operations < policy.MIN_OPERATIONS:
         return None
     with tensors.no_overrides():
-        roles = InputRoles(inputs)
-    return lambda run: Replayer(run, copy.copy(roles), facts).call
+        return Experience(facts, InputRoles(inputs, may_copy=not facts.has_own_kernels)).wrap
+
+
+class Experience:
+    """What holds for a graph, whichever code runs it."""
+
+    def __init__(self, facts: GraphFacts, roles: InputRoles) -> None:
+        self.facts = facts
+        self.roles = roles
+        self.recurrence = policy.Recurrence()
+        self.demands: policy.Notes[int] = policy.Notes()  # of the forms whose captures were kept
+
+    def wrap(self, run: Run) -> Run:
+        return Replayer(run, self).call
+
+
+class Prospect:
+    """What is known about capturing one piece of code for one form."""
+
+    def __init__(self, facts: GraphFacts) -> None:
+        self.refused = False
+        self.looks = 0
+        self.demand: int | None = None  # the bytes that a run allocates, once known to be few
+        self.warm_threads: set[int] = set()  # libraries start up in each thread
+        self.stopwatch: cuda.Stopwatch | None = None  # of a plain run
+        self.trial = Trial(facts.device) if facts.may_time else None  # until its verdict
 
 
 class Replayer:
-    def __init__(self, run: Run, roles: InputRoles, facts: GraphFacts) -> None:
+    def __init__(self, run: Run, experience: Experience) -> None:
         self._run = run
-        self._roles = roles
-        self._facts = facts
+        self._experience = experience
+        self._facts = facts = experience.facts
+        self._roles = experience.roles
         self._gpu = memory.gpu(facts.device)
         self._settings = cuda.settings_reader(facts.attends)
         self._captures: dict[Key, Capture] = {}
-        self._latest: Capture | None = None
-        self._recurrence = policy.Recurrence()
+        self._prospects: policy.Notes[Prospect] = policy.Notes()
         self._short_lived: list[int] = []  # static inputs that were freed soon after a capture
-        self._draws = -1
+        self._excessive_demand = math.inf
         self._failures = 0
         self._given_up = False
 
@@ -81,161 +107,189 @@ class Replayer:
         # Graphs share the generator's state on the device, so those that draw keep to one stream.
         if stream != cuda.DEFAULT_STREAM and (self._facts.is_random or cuda.is_capturing()):
             return self._run(*values)
-        form = stream, self._settings(), self._roles.form(values)
-        gpu, candidate = self._gpu, None
+        gpu, roles, found = self._gpu, self._roles, None
+        key = (stream, self._settings(), roles.form(values)), roles.addresses(values)
         with gpu.lock:
             if not gpu.in_use:
                 try:
                     gpu.in_use = True
-                    found = self._find(form, values)
+                    found = self._captures.get(key) or self._consider(key, values)
                     if type(found) is Capture:
+                        if found.trial and found.replays:  # a first replay also uploads
+                            return self._try(key[0], found, found.trial, values)
                         counts["replays"] += 1
-                        return self._try(found, values) if found.trial else found.replay(values)
-                    candidate = found
+                        return found.replay(values)
+                except torch.OutOfMemoryError:
+                    self._give_up("the GPU is out of memory")
+                    if roles.written or self._facts.is_random:
+                        raise
+                    found = None
                 finally:
                     gpu.in_use = False
-        if isinstance(candidate, policy.Candidate):
-            return self._rehearse(candidate, values)
+        if type(found) is Prospect:
+            return self._rehearse(found, values)
         return self._run(*values)
 
-    def _find(self, form: Any, values: Sequence[Any]) -> Capture | policy.Candidate | None:
-        """A candidate is given when this call should be measured, as the next may be captured."""
-        latest = self._latest
-        if latest is not None and latest.form == form:
-            if cuda.lie_at([*values], latest.addresses, latest.positions):
-                return latest
-        while self._short_lived:
-            self._copy_from_now([self._short_lived.pop()])
-        key = form, self._roles.addresses(values)
-        if capture := self._captures.get(key):
-            self._latest = capture
-            return capture
-        candidate = self._recurrence.sight(*key)
-        if candidate.calls == 1 and (moved := self._recurrence.restless(*key)):
-            if self._copy_from_now([self._roles.in_place[index] for index in moved]):
-                return None
-        early = self._recurrence.calls_needed() - candidate.calls
-        if candidate.refused or early > 1:
-            return None
-        is_warm = threading.get_ident() in candidate.warm_threads
-        if early > 0 or candidate.demand is None or not is_warm:
-            return candidate
-        return None if self._would_disturb() else self._capture(key, candidate, values)
+    def _prospect(self, form: Form) -> Prospect:
+        return self._prospects.on(form, lambda: Prospect(self._facts))
 
-    def _rehearse(self, candidate: policy.Candidate, values: Sequence[Any]) -> Sequence[Any]:
+    def _consider(self, key: Key, values: Sequence[Any]) -> Capture | Prospect | None:
+        """A prospect is given when this call should be measured, as the next may be captured."""
+        if len(key[1]) != len(self._roles.in_place):
+            return None  # another thread has changed the roles since the key was made
+        prospect = self._prospect(key[0])
+        memory.return_freed_pools()
+        if prospect.refused:
+            return None
+        recurrence = self._experience.recurrence
+        early = recurrence.sight(*key)
+        moving = [self._roles.in_place[index] for index in recurrence.restless(*key)]
+        while self._short_lived:
+            moving.append(self._short_lived.pop())
+        if self._copy_from_now(moving) or early > 1:
+            return None
+        if prospect.demand is None:
+            prospect.demand = self._experience.demands.get(hash(key[0]))
+        if prospect.demand is None or threading.get_ident() not in prospect.warm_threads:
+            return prospect
+        if early > 0 or not self._is_host_bound(prospect):
+            return None
+        if cuda_capture.would_disturb_others(self._facts.is_random):
+            return None
+        return self._capture(key, prospect, values)
+
+    def _rehearse(self, prospect: Prospect, values: Sequence[Any]) -> Sequence[Any]:
         device = self._facts.device
-        self._draws = cuda.draws_so_far(device)
         before = cuda.allocated(device)
         if self._facts.may_time:
             stopwatch = cuda.Stopwatch(device)
             outputs: Sequence[Any] = stopwatch.time(self._run, values)
-            candidate.timed = stopwatch
+            prospect.stopwatch = stopwatch
         else:
             outputs = self._run(*values)
         after = cuda.allocated(device)
-        blocks, nbytes = after.blocks - before.blocks, after.nbytes - before.nbytes
-        candidate.note_run(blocks, nbytes, threading.get_ident())
-        if candidate.refused:
-            self._refuse(candidate, policy.Verdict.KERNELS_DOMINATE.value)
         written = [values[at] for at in self._roles.written]
         if any(getattr(each, "grad_fn", None) is not None for each in (*outputs, *written)):
             self._give_up("it records autograd history")
+        prospect.warm_threads.add(threading.get_ident())
+        prospect.looks += 1
+        nbytes = after.nbytes - before.nbytes
+        if nbytes <= policy.LARGE_RESULT * (after.blocks - before.blocks):
+            prospect.demand = nbytes
+        elif prospect.demand is None and prospect.looks >= policy.LOOKS:
+            self._refuse(prospect, Verdict.KERNELS_DOMINATE.value)
         return outputs
 
-    def _would_disturb(self) -> bool:
-        """During a capture, torch 2.11 fails any other thread that draws from the generator."""
-        draws, self._draws = self._draws, cuda.draws_so_far(self._facts.device)
-        return draws != self._draws and threads.others_may_be_using_torch()
+    def _is_host_bound(self, prospect: Prospect) -> bool:
+        """While the device has yet to finish the timed run, it is not waiting for launches."""
+        if (stopwatch := prospect.stopwatch) is None:
+            return True
+        if (seconds := stopwatch.device_seconds()) is None:
+            return False
+        prospect.stopwatch = None
+        if seconds > policy.DEVICE_BOUND * stopwatch.host_seconds:
+            self._refuse(prospect, Verdict.KERNELS_DOMINATE.value)
+        return not prospect.refused
 
-    def _capture(
-        self, key: Key, candidate: policy.Candidate, values: Sequence[Any]
-    ) -> Capture | None:
+    def _capture(self, key: Key, prospect: Prospect, values: Sequence[Any]) -> Capture | None:
         try:
-            capture = self._capture_within_budget(key[0][0], candidate.demand or 0, values)
-        except (cuda_capture.CaptureFailed, torch.OutOfMemoryError) as error:
+            capture = self._capture_if_it_pays(key[0][0], prospect, values)
+        except cuda_capture.CaptureFailed as error:
+            capture = None
             counts["failures"] += 1
             self._failures += 1
-            candidate.refused = True
-            _log.info("A capture failed: %s.", error)
+            self._refuse(prospect, f"its capture failed ({error})")
             if self._failures >= policy.MAX_FAILURES:
                 self._give_up("its captures fail")
-            return None
+        except torch.OutOfMemoryError:
+            capture = None
+            self._refuse(prospect, "there is no memory for a capture")
         except Exception as error:
             self._give_up("capturing it went wrong")
             report_fault("Capturing a CUDA graph failed", error, "The graph runs without one.")
             return None
         if capture is None:
-            self._refuse(candidate, f"it does not fit in {memory.BUDGET_VARIABLE}")
+            memory.return_freed_pools()
             return None
         counts["captures"] += 1
-        _log.info("Captured %d operations.", self._facts.operations)
-        capture.form = key[0]
-        if candidate.timed:
-            capture.trial = Trial(self._facts.device, candidate.timed, capture.launch_seconds)
-            candidate.timed = None
+        _log.info("Captured %d launches.", capture.launches)
+        capture.trial = prospect.trial
+        self._experience.demands.on(key[0], lambda: prospect.demand or 0)
         owner = weakref.ref(self)
-        for at in set(self._roles.static).intersection(capture.positions):
+        for at in set(self._roles.static).intersection(self._roles.in_place):
             capture.watch(values[at], functools.partial(_note_freed, owner, key, at))
-        self._latest = self._captures[key] = capture
+        self._captures[key] = capture
         return capture
 
-    def _capture_within_budget(
-        self, stream: int, demand: int, values: Sequence[Any]
+    def _capture_if_it_pays(
+        self, stream: int, prospect: Prospect, values: Sequence[Any]
     ) -> Capture | None:
-        gpu, overhead = self._gpu, self._facts.operations * policy.DRIVER_BYTES_PER_OPERATION
-        room = gpu.room() - overhead
-        if room < 0 or len(self._captures) >= policy.MAX_CAPTURES:
-            return None
-        capturer = gpu.capturer(stream)
-        capturer.prepare()
-        pool = gpu.pool(stream, demand, room)
-        before = cuda.allocated(gpu.index).reserved
-        try:
-            capture = Capture(self._run, values, self._roles, capturer, pool)
-        finally:
-            grown = cuda.allocated(gpu.index).reserved - before
-            pool.nbytes += grown
-        if grown > room:
-            return None
-        capture.charge = gpu.admit(stream, pool, demand, overhead)
-        return capture
+        gpu, demand = self._gpu, prospect.demand or 0
+        room = gpu.room() - memory.driver_bytes(self._facts.operations)
+        is_full = room < 0 or len(self._captures) >= policy.MAX_CAPTURES
+        if not is_full and demand < self._excessive_demand:
+            pool = gpu.pool(stream, demand, room)
+            before = pool.nbytes
+            capture = Capture(self._run, values, self._roles, pool, self._facts.is_random)
+            if prospect.trial is None and capture.launches <= capture.launches_to_replay:
+                self._refuse(prospect, Verdict.TOO_SMALL.value)
+                return None
+            if pool.nbytes - before <= room:
+                capture.charge = gpu.admit(stream, pool, demand, capture.launches)
+                return capture
+            self._excessive_demand = demand
+        self._refuse(prospect, f"it does not fit in {memory.BUDGET_VARIABLE}")
+        return None
 
-    def _try(self, capture: Capture, values: Sequence[Any]) -> Sequence[Any]:
-        assert capture.trial is not None
-        results = capture.trial.replay(capture, values)
-        if verdict := capture.trial.verdict():
-            capture.trial = None
-            if verdict is policy.Verdict.TOO_SMALL:
-                self._give_up(verdict.value)
-            elif verdict is policy.Verdict.KERNELS_DOMINATE:
-                key = capture.form, self._roles.addresses(values)
-                self._drop(key)
-                self._refuse(self._recurrence.sight(*key), verdict.value)
+    def _try(
+        self, form: Form, capture: Capture, trial: Trial, values: Sequence[Any]
+    ) -> Sequence[Any]:
+        if trial.wants_plain_run():
+            results = trial.time(self._run, values)
+        else:
+            counts["replays"] += 1
+            results = trial.time(capture.replay, (values,))
+        if verdict := trial.verdict():
+            self._follow(form, verdict)
         return results
+
+    def _follow(self, form: Form, verdict: Verdict) -> None:
+        prospect = self._prospect(form)
+        prospect.trial = None
+        for key, capture in list(self._captures.items()):
+            if key[0] == form:
+                capture.trial = None
+                if verdict is not Verdict.KEEP:
+                    self._captures.pop(key, None)
+        if verdict is Verdict.TOO_SMALL:
+            self._give_up(verdict.value)
+        elif verdict is Verdict.KERNELS_DOMINATE:
+            self._refuse(prospect, verdict.value)
+            self._experience.demands.pop(hash(form), None)
 
     def note_freed(self, key: Key, position: int) -> None:
         """An input that a capture reads in place has gone. This can run in any thread."""
-        if (capture := self._drop(key)) and self._recurrence.note_loss(*key, capture.replays):
-            self._short_lived.append(position)
+        if capture := self._captures.pop(key, None):
+            if self._experience.recurrence.note_loss(*key, capture.replays):
+                self._short_lived.append(position)
 
     def _copy_from_now(self, positions: Sequence[int]) -> bool:
-        if not self._roles.copy_from_now(positions):
+        roles = self._roles.copying(positions)
+        if roles is None:
             return False
-        self._latest, self._captures, self._recurrence = None, {}, policy.Recurrence()
+        self._roles = self._experience.roles = roles
+        self._captures, self._prospects = {}, policy.Notes()
+        self._experience.recurrence.forget()
         return True
 
-    def _drop(self, key: Key) -> Capture | None:
-        self._latest = None
-        return self._captures.pop(key, None)
-
-    def _refuse(self, candidate: policy.Candidate, reason: str) -> None:
+    def _refuse(self, prospect: Prospect, reason: str) -> None:
         counts["refusals"] += 1
-        candidate.refused, candidate.timed = True, None
+        prospect.refused, prospect.stopwatch = True, None
         _log.info("A graph is not replayed for these inputs: %s.", reason)
 
     def _give_up(self, reason: str) -> None:
         counts["refusals"] += 1
-        self._given_up, self._latest, self._captures = True, None, {}
+        self._given_up, self._captures = True, {}
         _log.info("A graph is not replayed: %s.", reason)
 
 

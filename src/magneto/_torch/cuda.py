@@ -23,17 +23,22 @@ copy_each = torch._foreach_copy_
 # Absent from builds without CUDA, where nothing calls it.
 current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", None)  # type: ignore[assignment]
 is_capturing = torch.cuda.is_current_stream_capturing
-
-
-def _compare_addresses(values: list[Any], addresses: list[Any], positions: list[int]) -> bool:
-    return all(address_of(values[position]) == addresses[position] for position in positions)
-
-
-lie_at = getattr(_C, "_tensors_data_ptrs_at_indices_equal", _compare_addresses)
+empty_cache = torch.cuda.empty_cache
 
 
 def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def share_version(first: Tensor, second: Tensor) -> bool:
+    """Whether a write to one counts as a write to the other: `detach()` does, `.data` does not."""
+    if first.is_inference() or second.is_inference():
+        return True
+    before = first._version, second._version
+    bump_versions([first])
+    shared = second._version != before[1]
+    _C._autograd._unsafe_set_version_counter((first,), before[:1])
+    return bool(shared)
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -48,10 +53,15 @@ def borrow(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return _C._construct_storage_from_data_pointer(*where)  # type: ignore[return-value]
 
 
+def is_triton_launch(target: Any) -> bool:
+    is_higher_order = isinstance(target, torch._ops.HigherOrderOperator)
+    return is_higher_order and str(target.name()) == "triton_kernel_wrapper_mutation"
+
+
 def is_torch_operator(target: Any) -> bool:
     """Whether a graph's target is one of torch's own, and runs no subgraph."""
     if isinstance(target, torch._ops.HigherOrderOperator):
-        return str(target.name()) == "triton_kernel_wrapper_mutation"
+        return is_triton_launch(target)
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(target).partition(".")[0] in ("aten", "prims")
     module = getattr(target, "__module__", None) or ""
@@ -62,9 +72,10 @@ def _getters(names: str) -> list[Callable[[], Any]]:
     return [getattr(_C, f"_get_{name}") for name in names.split() if hasattr(_C, f"_get_{name}")]
 
 
+_WITH_PRECISION = ("matmul", "conv", "rnn")
 # The older getters of TF32 raise in a program that has used the newer setters.
 _KERNEL_SETTINGS: list[Any] = [
-    *(functools.partial(_C._get_fp32_precision_getter, "cuda", op) for op in ("matmul", "conv")),
+    *(functools.partial(_C._get_fp32_precision_getter, "cuda", op) for op in _WITH_PRECISION),
     *_getters(
         """cudnn_enabled cudnn_benchmark cudnn_deterministic blas_preferred_backend
         cublas_allow_fp16_reduced_precision_reduction cublas_allow_bf16_reduced_precision_reduction
@@ -100,10 +111,6 @@ def allocated(device: int) -> Allocated:
 
 def free_and_total_memory(device: int) -> tuple[int, int]:
     return torch.cuda.mem_get_info(device)
-
-
-def draws_so_far(device: int) -> int:
-    return torch.cuda.default_generators[device].get_offset()
 
 
 class Stopwatch:

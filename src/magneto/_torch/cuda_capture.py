@@ -3,53 +3,66 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-import gc
-import sys
-import threading
 from collections.abc import Callable, Iterator
+from ctypes import c_void_p
 from typing import Any
 
 import torch
 from torch import _C
 
-from magneto._torch import ambient
+from magneto._torch import ambient, cuda_driver
+from magneto._torch.cuda_exclusion import others_may_be_using_torch, release_with, undisturbed
 
-_NON_BLOCKING = 1  # a stream that does not synchronise with the default stream
-_THREAD_LOCAL = 1  # a capture that restricts no other thread
-_ACTIVE = 1  # a capture that nothing has invalidated
+_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+# While torch's own capture is under way, a random draw in any other thread raises.
+_CAPTURE_STOPS_DRAWS = _RELEASE < (2, 13)
+# Later allocators must be told of a capture, which only torch's own does.
+_DRIVER_MAY_CAPTURE = _RELEASE == (2, 11)
 
-_capturing = threading.RLock()
+Work = Callable[[], None]
 
 
 class CaptureFailed(Exception):
     """The work cannot be captured. None of it has run on the device."""
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    """For the two things that torch cannot do: make a private stream, and abandon a capture."""
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
 def is_supported() -> bool:
-    if torch.version.cuda is None or torch.cuda.get_allocator_backend() != "native":
-        return False
-    try:
-        _driver()
-    except OSError:
-        return False
-    return True
+    is_native = torch.version.cuda is not None and torch.cuda.get_allocator_backend() == "native"
+    return is_native and cuda_driver.is_present()
+
+
+def would_disturb_others(is_random: bool) -> bool:
+    return _CAPTURE_STOPS_DRAWS and _needs_torch(is_random) and others_may_be_using_torch()
+
+
+def _needs_torch(is_random: bool) -> bool:
+    return is_random or not _DRIVER_MAY_CAPTURE
 
 
 class MemoryPool:
-    """Memory for graphs that never run at the same time."""
+    """Memory for graphs that never run at the same time. `empty_cache` frees it once they go."""
 
-    def __init__(self, capturer: Capturer) -> None:
+    def __init__(self, device: int) -> None:
         self.handle = torch.cuda.graph_pool_handle()
-        # torch cannot capture into a pool again once the last of its graphs has gone.
-        self._anchor = capturer.capture(lambda: None, self)
+        self.anchor: DeviceGraph | None = None
+        _C._cuda_beginAllocateCurrentThreadToPool(device, self.handle)
+        _C._cuda_endAllocateToPool(device, self.handle)
+        release_with(self, functools.partial(_release_pool, device, self.handle))
+
+
+def _release_pool(device: int, handle: Any) -> None:
+    torch.cuda.synchronize(device)  # the allocator does not know which stream replayed in it
+    _C._cuda_releasePool(device, handle)
+
+
+class DeviceGraph:
+    """Its pool must outlive it."""
+
+    def __init__(self, launches: int, replay: Callable[[], None], free: Callable[[], Any]) -> None:
+        self.launches = launches
+        self.replay = replay
+        release_with(self, free)
 
 
 class Capturer:
@@ -57,43 +70,22 @@ class Capturer:
 
     def __init__(self, device: int) -> None:
         self._device = device
-        self._handle = ctypes.c_void_p()
         with torch.cuda.device(device), torch.inference_mode(False):
             self._scratch = torch.zeros(16, 16, dtype=torch.float32, device=f"cuda:{device}")
             # torch hands its own streams out in rotation, so another thread may be using any.
-            if code := _driver().cuStreamCreate(ctypes.byref(self._handle), _NON_BLOCKING):
-                raise CaptureFailed(f"no stream could be made (CUDA error {code})")
+            self._handle = cuda_driver.new_stream()
         self._stream = torch.cuda.ExternalStream(self._handle.value, device)
-        self._workspaces = MemoryPool(self)
+        self._replay_stream = torch.cuda.current_stream(device).cuda_stream
+        self._workspaces = MemoryPool(device)
 
-    def prepare(self) -> None:
-        """Has cuBLAS take this thread's workspaces from a pool that is never freed.
-
-        It keeps them for ever, so they must not land in a pool that goes with its graphs.
-        """
-        with torch.autocast("cuda", enabled=False):
-            self._multiply()  # cuBLAS cannot start up during a capture
-            self.capture(self._multiply, self._workspaces)
-
-    def _multiply(self) -> None:
-        square = self._scratch
-        torch.addmm(square[0], torch.mm(square, square), square)
-
-    def capture(self, work: Callable[[], None], pool: MemoryPool) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        with _undisturbed(), torch.cuda.device(self._device), self._on_own_stream():
-            with torch.inference_mode(False):  # torch makes tensors here that it later writes to
-                graph.capture_begin(pool.handle, capture_error_mode="thread_local")
-            try:
-                self._scratch.zero_()  # an empty graph draws a warning
-                _run_in_own_modes(work)
-                if not self._is_active():
-                    raise CaptureFailed("an operation cannot be captured")
-            except BaseException:
-                self._abandon(graph)
-                raise
-            graph.capture_end()
-        return graph
+    def capture(self, work: Work, pool: MemoryPool, is_random: bool) -> DeviceGraph:
+        with undisturbed(), torch.cuda.device(self._device), self._on_own_stream():
+            self._take_workspaces()
+            if not _needs_torch(is_random):
+                return self._capture_by_driver(work, pool)
+            if pool.anchor is None:  # torch cannot use a pool again once its last graph has gone
+                pool.anchor = self._capture_by_torch(lambda: None, pool)
+            return self._capture_by_torch(work, pool)
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -108,24 +100,78 @@ class Capturer:
             for other in others:
                 other.wait_stream(self._stream)
 
-    def _is_active(self) -> bool:
-        status = ctypes.c_int()
-        failed = _driver().cuStreamIsCapturing(self._handle, ctypes.byref(status))
-        return not failed and status.value == _ACTIVE
+    def _take_workspaces(self) -> None:
+        """Starts cuBLAS for this thread and stream, with memory from a pool that is never freed.
 
-    def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
-        """torch resets its allocators and generator only after a valid capture, so it gets one."""
-        driver, spoiled = _driver(), ctypes.c_void_p()
-        driver.cuStreamEndCapture(self._handle, ctypes.byref(spoiled))
-        if spoiled.value:
-            driver.cuGraphDestroy(spoiled)
-        driver.cuStreamBeginCapture_v2(self._handle, _THREAD_LOCAL)
+        Graphs keep the address of a workspace, and torch may let go of one at any time.
+        """
+        with self._allocating_from(self._workspaces), torch.autocast("cuda", enabled=False):
+            square = self._scratch
+            torch.addmm(square[0], torch.mm(square, square), square)
+
+    @contextlib.contextmanager
+    def _allocating_from(self, pool: MemoryPool) -> Iterator[None]:
+        _C._cuda_beginAllocateCurrentStreamToPool(self._device, pool.handle)
+        try:
+            yield
+        finally:
+            _C._cuda_endAllocateToPool(self._device, pool.handle)
+            _C._cuda_releasePool(self._device, pool.handle)
+
+    def _capture_by_driver(self, work: Work, pool: MemoryPool) -> DeviceGraph:
+        with self._allocating_from(pool):
+            try:
+                cuda_driver.begin_capture(self._handle)
+                self._run_captured(work)
+            except BaseException:
+                cuda_driver.discard_capture(self._handle)
+                self._clear_error()
+                raise
+            graph = cuda_driver.end_capture(self._handle)
+        try:
+            launches, executable = _count_launches(graph), cuda_driver.instantiate(graph)
+        finally:
+            cuda_driver.destroy_graph(graph)
+        free = functools.partial(cuda_driver.destroy_executable, executable)
+        return DeviceGraph(launches, cuda_driver.launcher(executable, self._replay_stream), free)
+
+    def _capture_by_torch(self, work: Work, pool: MemoryPool) -> DeviceGraph:
+        graph = torch.cuda.CUDAGraph(keep_graph=True)
+        with torch.inference_mode(False):  # torch makes tensors here that it later writes to
+            graph.capture_begin(pool.handle, capture_error_mode="thread_local")
+        try:
+            self._scratch.zero_()  # an empty graph draws a warning
+            self._run_captured(work)
+        except BaseException:
+            # torch resets its allocators and generator only after a sound capture, so it gets one.
+            cuda_driver.discard_capture(self._handle)
+            cuda_driver.begin_capture(self._handle)
+            self._clear_error()
+            raise
+        finally:
+            graph.capture_end()
+        launches = _count_launches(c_void_p(graph.raw_cuda_graph())) - 1
+        graph.instantiate()
+        return DeviceGraph(launches, graph.replay, graph.reset)
+
+    def _run_captured(self, work: Work) -> None:
+        run_in_own_modes(work)
+        if not cuda_driver.capture_is_sound(self._handle):
+            raise CaptureFailed("an operation cannot be captured")
+
+    def _clear_error(self) -> None:
         with contextlib.suppress(RuntimeError):  # a launch reports, and clears, an earlier error
             self._scratch.zero_()
-        graph.capture_end()
 
 
-def _run_in_own_modes(work: Callable[[], None]) -> None:
+def _count_launches(graph: c_void_p) -> int:
+    launches = cuda_driver.count_launches(graph)
+    if launches is None:
+        raise CaptureFailed("an operation uses the CPU's memory")
+    return launches
+
+
+def run_in_own_modes(work: Work) -> None:
     modes, autocast = ambient.Ambient(*ambient.current()), ambient.autocast_details()
     torch.set_autocast_cache_enabled(False)  # a cached cast is freed when its block ends
     try:
@@ -137,26 +183,3 @@ def _run_in_own_modes(work: Callable[[], None]) -> None:
     finally:
         ambient.set_autocast_details(autocast)
         ambient.restore(modes)
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Holds off what would spoil a capture: finalisers, and other threads' device-wide waits.
-
-    CUDA fails such a wait as well as the capture.
-    """
-    with _capturing, contextlib.ExitStack() as undo:
-        if gc.isenabled():
-            undo.callback(gc.enable)
-            gc.disable()
-        if len(sys._current_frames()) > 1:
-            for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
-                if original := getattr(_C, name, None):
-                    undo.callback(setattr, _C, name, original)
-                    setattr(_C, name, functools.partial(_after_capture, original))
-        yield
-
-
-def _after_capture(function: Callable[..., Any], *args: Any) -> Any:
-    with _capturing:
-        return function(*args)
