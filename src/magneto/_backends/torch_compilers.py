@@ -207,8 +207,16 @@ class Inductor(TorchCompiler):
         settings = self._settings(**kwargs)
         if setting_in_force("pre_grad_fusion_options", settings):
             scope.annotate(gm, fakes)
-        admit_to_cache(gm)
-        return compile_inductor(gm, fakes, settings)
+
+        def compile_as_is(gm: GraphModule) -> Compiled:
+            admit_to_cache(gm)
+            return compile_inductor(gm, fakes, settings)
+
+        if any(node.meta.get("region") is not None for node in gm.graph.nodes):
+            from magneto._backends.regions import compile_with_regions
+
+            return compile_with_regions(compile_as_is, gm, fakes)
+        return compile_as_is(gm)
 
     def _replays(self, **kwargs: Any) -> bool:
         return bool(setting_in_force("triton.cudagraphs", self._settings(**kwargs)))

@@ -91,7 +91,11 @@ def _compile_in_draw_order(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) 
     from torch._inductor.fx_passes import post_grad
 
     keeps_order = hasattr(post_grad, "_chain_random_ops_for_ordering")
-    if keeps_order or not config.fallback_random or sum(map(_draws, gm.graph.nodes)) < 2:
+    # No release knows that the call of a subgraph draws.
+    subgraphs = [each for each in gm.children() if isinstance(each, torch.fx.GraphModule)]
+    hides_draws = any(_draws(node) for each in subgraphs for node in each.graph.nodes)
+    is_safe = not hides_draws and (keeps_order or sum(map(_draws, gm.graph.nodes)) < 2)
+    if is_safe or not config.fallback_random:
         return compile_fx_inner(gm, *args, **kwargs)
     with config.patch(reorder_for_locality=False, reorder_for_peak_memory=False):
         return compile_fx_inner(gm, *args, **kwargs)
