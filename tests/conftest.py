@@ -12,6 +12,8 @@ import magneto
 
 # A fault that Magneto would survive with a warning must fail the test.
 os.environ["MAGNETO_STRICT"] = "1"
+# Otherwise a test of Inductor would be over before its kernels were built.
+os.environ["MAGNETO_BACKGROUND"] = "0"
 
 # The user's own cache is never touched. Registered first, the removal runs after every save.
 os.environ["MAGNETO_CACHE_DIR"] = tempfile.mkdtemp(prefix="magneto-tests-")

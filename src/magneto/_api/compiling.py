@@ -20,6 +20,7 @@ def compile(
     options: Mapping[str, Any] | None = ...,
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
+    background: bool = ...,
     disable: bool = ...,
 ) -> Target: ...
 
@@ -33,6 +34,7 @@ def compile(
     options: Mapping[str, Any] | None = ...,
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
+    background: bool = ...,
     disable: bool = ...,
 ) -> Callable[[Target], Target]: ...
 
@@ -45,6 +47,7 @@ def compile(
     options: Mapping[str, Any] | None = None,
     fullgraph: bool = False,
     dynamic: bool | None = None,
+    background: bool = True,
     disable: bool = False,
 ) -> Any:
     """Compiles a module, function, method or other callable. Works as a call or a decorator.
@@ -70,13 +73,19 @@ def compile(
         options: Single settings of the backend, by name.
         fullgraph: Raise `GraphBreakError` where the call would need more than one graph.
         dynamic: Whether graphs take tensors of any size: always, never, or (None) as needed.
+        background: Whether calls go on while Inductor builds kernels. If False, they wait for it.
         disable: Check the arguments, and return the uncompiled callable.
     """
     if model is not None:
         _check_callable(model)
     check_flag("disable", disable)
     request = Request(
-        backend=backend, mode=mode, options=options, fullgraph=fullgraph, dynamic=dynamic
+        backend=backend,
+        mode=mode,
+        options=options,
+        fullgraph=fullgraph,
+        dynamic=dynamic,
+        background=background,
     )
 
     def decorate(model: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -45,10 +46,14 @@ def stats(fn: Callable[..., Any] | None = None) -> Stats:
 
 
 def wait() -> None:
-    """Returns once no compile is pending or unsaved.
+    """Returns once every graph so far has its kernels, and they and the traces are on disk.
 
-    Every compile finishes within the call that needs it, so at present this returns at once.
+    On a terminal it shows its progress.
     """
+    if "magneto._runtime" in sys.modules:
+        from magneto._tiers import wait_for_kernels
+
+        wait_for_kernels()
 
 
 def _compilation_of(fn: object, caller: str) -> Compilation | None:

@@ -30,21 +30,24 @@ class Request:
         options: Mapping[str, Any] | None,
         fullgraph: bool,
         dynamic: bool | None,
+        background: bool,
     ) -> None:
         from magneto import _backends
 
         check_flag("fullgraph", fullgraph)
         check_flag("dynamic", dynamic, optional=True)
+        check_flag("background", background)
         if options is not None and not isinstance(options, Mapping):
             raise TypeError(f"options must be a dict or None, not {options!r}.")
         own_options = None if options is None else dict(options)
-        self.backend = _backends.resolve(backend, mode, own_options)
+        self.backend = _backends.resolve(backend, mode, own_options, background)
         self.arguments: dict[str, Any] = {
             "backend": backend,
             "mode": mode,
             "options": own_options,
             "fullgraph": fullgraph,
             "dynamic": dynamic,
+            "background": background,
         }
 
 

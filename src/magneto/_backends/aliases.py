@@ -6,9 +6,9 @@ on which tensor each input is a view of, and nothing guards those.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import GraphModule
@@ -38,13 +38,23 @@ def _end(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps) + 1
 
 
+class Merge(NamedTuple):
+    offsets: dict[int, int]  # of each alias, by its position
+    spans: list[tuple[int, int]]  # for each storage, an input on it and the length in use
+    kept: list[int]
+
+    def arguments(self, args: Sequence[Any]) -> list[Any] | None:
+        """None if the aliases have moved within their storage."""
+        if any(args[index].storage_offset() != offset for index, offset in self.offsets.items()):
+            return None
+        storages = [args[index].detach().as_strided((end,), (1,), 0) for index, end in self.spans]
+        return [*(args[index] for index in self.kept), *storages]
+
+
 def merge_aliases(
     gm: GraphModule, inputs: Sequence[GraphInput], groups: list[list[int]]
-) -> tuple[list[GraphInput], Callable[[Sequence[Any]], list[Any] | None]]:
-    """Returns the graph's new inputs, and a function from its old arguments to its new ones.
-
-    The function gives None if the aliases have moved within their storage.
-    """
+) -> tuple[list[GraphInput], Merge]:
+    """Returns the graph's new inputs, and how to get its new arguments from its old ones."""
     graph, nodes = gm.graph, placeholders(gm)
     offsets = {i: inputs[i].example.storage_offset() for group in groups for i in group}
     spans = [(group[0], max(_end(inputs[i].example) for i in group)) for group in groups]
@@ -61,16 +71,10 @@ def merge_aliases(
                 graph.erase_node(nodes[index])
     gm.recompile()
 
-    def merge(args: Sequence[Any]) -> list[Any] | None:
-        if any(args[index].storage_offset() != offset for index, offset in offsets.items()):
-            return None
-        storages = [args[index].detach().as_strided((end,), (1,), 0) for index, end in spans]
-        return [*(args[index] for index in kept), *storages]
-
     merged = [inputs[index] for index in kept]
     for group, (first, end) in zip(groups, spans, strict=True):
         example = inputs[first].example.as_strided((end,), (1,), 0).detach()
         merged.append(
             GraphInput(example, static=all(inputs[i].static for i in group), written=True)
         )
-    return merged, merge
+    return merged, Merge(offsets, spans, kept)

@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+import builtins
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch.fx import GraphModule
 
 from magneto._backends.inputs import GraphInput, label_placeholders, make_examples
 from magneto._backends.isolation import isolated
+from magneto._backends.layers import Layer, noting_layers
 from magneto._torch.compile_errors import asks_for_values
 
 Compiled = Callable[..., Sequence[Any]]
 Compiler = Callable[..., Any]
+Accepts = Callable[[Sequence[Any]], bool]
 
 
 class NeedsConcreteValues(Exception):
     """The backend cannot compile a size or a number that depends on the values in a tensor."""
+
+
+class Product(NamedTuple):
+    """What one of PyTorch's compilers returned, inside any layers of ours."""
+
+    compiled: Compiled
+    fakes: Sequence[Any]
+    ambient: tuple[Any, ...]
 
 
 @dataclass
@@ -28,13 +41,15 @@ class Attempt:
     # Positions of the number inputs whose values were compiled in.
     pinned: set[int] = field(default_factory=set)
     floats_were_rewritten: bool = False
+    product: Product | None = None
+    layers: list[Layer] = field(default_factory=list)  # the innermost first
 
 
 @dataclass(frozen=True)
 class Variant:
     compiled: Compiled
-    # Takes the tuple of arguments. None if any will do.
-    accepts: Callable[[Sequence[Any]], bool] | None
+    conditions: list[str]  # source over `args`, the tuple of a call's arguments
+    attempt: Attempt
 
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("current_attempt", default=None)
@@ -55,15 +70,14 @@ def call_backend(
     label_placeholders(gm, inputs)
     token = current_attempt.set(attempt)
     try:
-        with isolated([described.example for described in inputs]):
+        with isolated([described.example for described in inputs]), noting_layers(attempt.layers):
             examples = make_examples(inputs, may_be_run=may_run_examples)
             if is_symbolic(inputs):
-                from magneto._backends.symbolic import GUARD_GLOBALS, compile_symbolic
+                from magneto._backends.symbolic import compile_symbolic
 
                 compiled, conditions = compile_symbolic(compiler, gm, inputs, examples)
-                namespace = dict(GUARD_GLOBALS)
             else:
-                compiled, conditions, namespace = compiler(gm, examples), [], {}
+                compiled, conditions = compiler(gm, examples), []
     except NeedsConcreteValues:
         raise
     except Exception as error:
@@ -78,7 +92,7 @@ def call_backend(
             "Return a function that runs the graph, such as gm.forward."
         )
     conditions += [_same_value(index, inputs[index]) for index in sorted(attempt.pinned)]
-    return Variant(compiled, _predicate(conditions, namespace) if conditions else None)
+    return Variant(compiled, conditions, attempt)
 
 
 def _same_value(index: int, described: GraphInput) -> str:
@@ -88,7 +102,10 @@ def _same_value(index: int, described: GraphInput) -> str:
     return f"args[{index}] == {described.example}"
 
 
-def _predicate(conditions: list[str], namespace: dict[str, Any]) -> Callable[..., bool]:
+def predicate(conditions: list[str]) -> Accepts | None:
+    """None if any arguments will do."""
+    if not conditions:
+        return None
     source = (
         "def accepts(args):\n"
         "    try:\n"
@@ -96,6 +113,16 @@ def _predicate(conditions: list[str], namespace: dict[str, Any]) -> Callable[...
         "    except (ArithmeticError, ValueError):\n"  # Such as a division by a size of 0.
         "        return False\n"
     )
+    namespace = _GuardGlobals(vars(builtins), math=math, torch=torch)
     exec(compile(source, "<backend guards>", "exec"), namespace)
-    accepts: Callable[..., bool] = namespace["accepts"]
+    accepts: Accepts = namespace["accepts"]
     return accepts
+
+
+class _GuardGlobals(dict[str, Any]):
+    """Few conditions need torch's helpers, and importing those takes seconds."""
+
+    def __missing__(self, name: str) -> Any:
+        from magneto._torch.fake_inputs import GUARD_GLOBALS
+
+        return GUARD_GLOBALS[name]

@@ -14,7 +14,7 @@ from magneto._backends.inputs import GraphInput
 from magneto._backends.registry import eager, lookup_backend
 from magneto._backends.torch_compilers import AotEager, Inductor, TorchCompiler
 from magneto._backends.variants import compile_graph
-from magneto._torch.inductor import inductor_settings
+from magneto._torch.inductor import CUDA_GRAPHS, inductor_settings, setting_in_force
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,20 @@ class Backend:
     key: Hashable
     compiler: Compiler = field(compare=False)
     kwargs: Mapping[str, Any] = field(compare=False)
+    # For the built-in Inductor backend alone: the changes to Inductor's configuration.
+    inductor_settings: Mapping[str, Any] | None = field(compare=False)
+    background: bool = field(compare=False)
+
+    @property
+    def allows_cuda_graphs(self) -> bool:
+        settings = self.inductor_settings
+        is_declined = str(self.kwargs.get("mode")).endswith("no-cudagraphs")
+        return settings is not None and settings.get(CUDA_GRAPHS, not is_declined)
+
+    @property
+    def replays(self) -> bool:
+        """Whether what `compile` gives has CUDA graphs of Inductor's own. It imports Inductor."""
+        return bool(setting_in_force(CUDA_GRAPHS, self.inductor_settings or {}))
 
     def compile(self, gm: GraphModule, inputs: Sequence[GraphInput]) -> Compiled:
         """Call it under the grad, autocast and inference state in which the graph will run.
@@ -38,7 +52,10 @@ class Backend:
 
 
 def resolve(
-    backend: str | Compiler, mode: str | None = None, options: Mapping[str, Any] | None = None
+    backend: str | Compiler,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    background: bool = True,
 ) -> Backend:
     if mode is not None and not isinstance(mode, str):
         raise TypeError(f'mode must be a string such as "default", not {type(mode).__name__}.')
@@ -59,11 +76,11 @@ def resolve(
         kwargs["options"] = dict(options)
     if kwargs and (compiler is eager or isinstance(compiler, AotEager)):
         inductor_settings(mode, options)  # they have no use for these, but a typo is still one
-    settings = inductor_settings(mode, options) if isinstance(compiler, Inductor) else kwargs
+    settings = inductor_settings(mode, options) if isinstance(compiler, Inductor) else None
     name = backend if isinstance(backend, str) else getattr(backend, "__name__", None)
     identity = compiler.compiler if isinstance(compiler, TorchCompiler) else compiler
-    key = (_hashable(identity), _hashable(settings))
-    return Backend(name or type(backend).__name__, key, compiler, kwargs)
+    key = (_hashable(identity), _hashable(kwargs if settings is None else settings), background)
+    return Backend(name or type(backend).__name__, key, compiler, kwargs, settings, background)
 
 
 def _hashable(value: Any) -> Any:

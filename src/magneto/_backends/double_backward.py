@@ -14,18 +14,26 @@ from torch import Tensor
 
 from magneto._backends.inputs import GraphInput
 from magneto._backends.isolation import RandomState, autocast_state
+from magneto._backends.layers import add_layer
 from magneto._backends.unused_gradients import Reach
 from magneto._backends.variants import SavedGraph
 from magneto._torch.autograd_state import backward_keeps_graph, compiled_backward_node, versions_of
 from magneto._torch.storages import storage_id
 
 
-def with_double_backward(
+def with_eager_gradients(
     compiled: Callable[..., Sequence[Any]], graph: SavedGraph, inputs: Sequence[GraphInput]
 ) -> Callable[..., Sequence[Any]]:
+    """Makes up for what a compiled backward lacks: a derivative, and gradients that are None."""
     positions = [index for index, item in enumerate(inputs) if isinstance(item.example, Tensor)]
     rerun = _Rerun(graph, positions, writes=any(item.written for item in inputs))
-    reach = Reach(graph.graph, positions)
+    return add_layer(_with_hooks, compiled, rerun, Reach(graph.graph, positions))
+
+
+def _with_hooks(
+    compiled: Callable[..., Sequence[Any]], rerun: _Rerun, reach: Reach
+) -> Callable[..., Sequence[Any]]:
+    positions = rerun.positions
     own_results: list[int] | None = None
 
     def run(*args: Any) -> Sequence[Any]:
@@ -58,7 +66,7 @@ class _Rerun:
         self._grad_enabled = torch.is_grad_enabled()
         self._autocast = [(device, dtype) for device, enabled, dtype in autocast_state() if enabled]
 
-    def __call__(self, args: Sequence[Any]) -> Sequence[Any] | None:
+    def results(self, args: Sequence[Any]) -> Sequence[Any] | None:
         """The graph's results, or None if it has effects and so cannot be repeated."""
         if self._writes:
             return None
@@ -108,7 +116,7 @@ class _Hook:
             return None
         # One input may be computed from another. Fresh views keep each derivative partial.
         fresh = [arg.view_as(arg) if getattr(arg, "requires_grad", False) else arg for arg in args]
-        outputs = self._rerun(fresh)
+        outputs = self._rerun.results(fresh)
         if outputs is None:
             return None
         wanted = [slot for slot, gradient in enumerate(gradients) if gradient is not None]

@@ -27,7 +27,7 @@ _TENSOR_ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag", "values", "i
 @dataclass(frozen=True)
 class FloatRewrite:
     # Turns the arguments of the graph as it was into those of the graph as it is.
-    prologue: Callable[..., Sequence[Any]]
+    prologue: GraphModule
     examples: list[Any]
     # The placeholders whose values were compiled in, because no rule covers a use of them.
     pinned: set[Node]
@@ -182,7 +182,7 @@ def _build_prologue(
     kept: list[int],
     packed: list[Node],
     device: torch.device,
-) -> Callable[..., Sequence[Any]]:
+) -> GraphModule:
     graph = Graph()
     copies = {node: graph.placeholder(f"input{index}") for index, node in enumerate(inputs)}
     for node in numbers:
@@ -194,4 +194,4 @@ def _build_prologue(
     graph.output(tuple(arguments))
     for node in graph.nodes:
         node.meta.clear()
-    return GraphModule({}, graph).forward
+    return GraphModule({}, graph)

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from magneto._backends.attempt import Compiled
 from magneto._backends.inputs import GraphInput
+from magneto._backends.layers import add_layer
 from magneto._backends.variants import SavedGraph
 from magneto._torch import ambient
 
@@ -33,7 +34,7 @@ def compile_without_blocks(
             gm.graph.erase_node(node)
         gm.recompile()
         with torch.inference_mode(mode):
-            return _in_mode(mode, compiler(gm))
+            return add_layer(_in_mode, compiler(gm), mode)
     if not mode or any(each.written and each.example.is_inference() for each in inputs):
         return plain  # type: ignore[no-any-return]
     for entry, leaving in blocks:
@@ -45,7 +46,7 @@ def compile_without_blocks(
     return compiler(gm)
 
 
-def _in_mode(mode: bool, compiled: Compiled) -> Compiled:
+def _in_mode(compiled: Compiled, mode: bool) -> Compiled:
     def run(*args: Any) -> Sequence[Any]:
         with torch.inference_mode(mode):
             return compiled(*args)

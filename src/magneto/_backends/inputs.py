@@ -58,6 +58,13 @@ def describe(node: Node, example: Any) -> GraphInput:
     )
 
 
+def with_examples(inputs: Sequence[GraphInput], args: Sequence[Any]) -> list[GraphInput]:
+    return [
+        replace(described, example=arg.detach() if isinstance(arg, torch.Tensor) else arg)
+        for described, arg in zip(inputs, args, strict=True)
+    ]
+
+
 def written_groups(inputs: Sequence[GraphInput]) -> list[list[int]]:
     """For each storage that the graph writes to, the positions of all the inputs on it."""
     groups = storage_groups([described.example for described in inputs])

@@ -10,9 +10,8 @@ import torch
 from torch.fx import GraphModule
 
 from magneto._backends.inputs import GraphInput, placeholders, require_grad, written_groups
-from magneto._torch.fake_inputs import GUARD_GLOBALS, FakeScope, example_value_of, is_being_traced
-
-__all__ = ["GUARD_GLOBALS", "compile_symbolic"]
+from magneto._backends.layers import add_layer, passing_strides
+from magneto._torch.fake_inputs import FakeScope, example_value_of, is_being_traced
 
 
 class _Term(NamedTuple):
@@ -48,7 +47,7 @@ def compile_symbolic(
         relies_on_symbols = scope.gained_guards or scope.was_traced
 
     if free_strides and callable(compiled):
-        compiled = _passing_strides(compiled, free_strides)
+        compiled = add_layer(passing_strides, compiled, free_strides)
     return compiled, symbolic.conditions() if relies_on_symbols else []
 
 
@@ -136,13 +135,6 @@ def _add_stride_placeholders(gm: GraphModule, free_strides: list[tuple[int, int]
             node = gm.graph.placeholder(f"{nodes[index].name}_stride{dim}")
             node.target = node.name
     gm.recompile()
-
-
-def _passing_strides(compiled: Any, free_strides: list[tuple[int, int]]) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
-        return compiled(*args, *[args[index].stride(dim) for index, dim in free_strides])
-
-    return run
 
 
 @contextmanager

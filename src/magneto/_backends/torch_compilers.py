@@ -15,10 +15,10 @@ import torch
 from torch.fx import GraphModule
 
 from magneto._backends import float_ops, inference_blocks
-from magneto._backends.aliases import merge_aliases, overlapping_groups
-from magneto._backends.attempt import Compiled, Compiler, current_attempt
+from magneto._backends.aliases import Merge, merge_aliases, overlapping_groups
+from magneto._backends.attempt import Compiled, Compiler, Product, current_attempt
 from magneto._backends.cuda_graphs import with_owned_results
-from magneto._backends.double_backward import with_double_backward
+from magneto._backends.double_backward import with_eager_gradients
 from magneto._backends.floats import rewrite_floats
 from magneto._backends.inputs import (
     GraphInput,
@@ -28,14 +28,21 @@ from magneto._backends.inputs import (
     written_groups,
 )
 from magneto._backends.isolation import autocast_state
+from magneto._backends.layers import add_layer
 from magneto._backends.variants import SavedGraph, compile_graph
+from magneto._torch import ambient
 from magneto._torch.autograd_state import (
     forward_ad_is_active,
     saved_tensor_hooks_are_active,
     sets_grad_mode,
 )
 from magneto._torch.compile_errors import returns_stale_view
-from magneto._torch.inductor import compile_inductor, inductor_settings, setting_in_force
+from magneto._torch.inductor import (
+    CUDA_GRAPHS,
+    compile_inductor,
+    inductor_settings,
+    setting_in_force,
+)
 from magneto._torch.storages import storage_groups
 
 if TYPE_CHECKING:
@@ -107,12 +114,8 @@ class TorchCompiler:
         attempt.floats_were_rewritten = True
         attempt.pinned.update(p for n in rewrite.pinned if (p := labelled_position(n)) is not None)
         inputs = [describe(*pair) for pair in zip(placeholders(gm), rewrite.examples, strict=True)]
-        compiled, prologue = self._compile_marked(gm, inputs, scope, kwargs), rewrite.prologue
-
-        def run(*args: Any) -> Sequence[Any]:
-            return compiled(*prologue(*args))
-
-        return run
+        compiled = self._compile_marked(gm, inputs, scope, kwargs)
+        return add_layer(_after_prologue, compiled, SavedGraph(rewrite.prologue))
 
     def _compile_with_aliases(
         self,
@@ -126,12 +129,7 @@ class TorchCompiler:
         gm = saved.rebuild()
         inputs, merge = merge_aliases(gm, inputs, groups)
         compiled = self._compile_marked(gm, inputs, scope, kwargs)
-
-        def run(*args: Any) -> Sequence[Any]:
-            merged = merge(args)
-            return saved.forward(*args) if merged is None else compiled(*merged)
-
-        return run
+        return add_layer(_on_merged_aliases, compiled, merge, saved)
 
     def _compile_marked(
         self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
@@ -159,8 +157,10 @@ class TorchCompiler:
                 if saved is None or not returns_stale_view(error):
                     raise
                 return saved.forward
+        if attempt := current_attempt.get():
+            attempt.product = Product(compiled, fakes, ambient.current())
         if saved is not None:
-            compiled = with_double_backward(compiled, saved, inputs)
+            compiled = with_eager_gradients(compiled, saved, inputs)
         if any(getattr(fake, "is_cuda", False) for fake in fakes) and self._replays(**kwargs):
             compiled = with_owned_results(compiled)
         return compiled
@@ -173,7 +173,7 @@ class TorchCompiler:
 
     def _replays(self, **kwargs: Any) -> bool:
         """Whether results may lie in a CUDA graph's memory."""
-        return self.__name__ == "cudagraphs" or bool(setting_in_force("triton.cudagraphs", {}))
+        return self.__name__ == "cudagraphs" or bool(setting_in_force(CUDA_GRAPHS, {}))
 
 
 class AotEager(TorchCompiler):
@@ -219,13 +219,30 @@ class Inductor(TorchCompiler):
         return compile_as_is(gm)
 
     def _replays(self, **kwargs: Any) -> bool:
-        return bool(setting_in_force("triton.cudagraphs", self._settings(**kwargs)))
+        return bool(setting_in_force(CUDA_GRAPHS, self._settings(**kwargs)))
 
     @staticmethod
     def _settings(
         mode: str | None = None, options: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         return inductor_settings(mode, options)
+
+
+def _after_prologue(compiled: Compiled, graph: SavedGraph) -> Compiled:
+    prologue = graph.forward
+
+    def run(*args: Any) -> Sequence[Any]:
+        return compiled(*prologue(*args))
+
+    return run
+
+
+def _on_merged_aliases(compiled: Compiled, merge: Merge, graph: SavedGraph) -> Compiled:
+    def run(*args: Any) -> Sequence[Any]:
+        merged = merge.arguments(args)
+        return graph.forward(*args) if merged is None else compiled(*merged)
+
+    return run
 
 
 def _must_run_uncompiled(gm: GraphModule, inputs: Sequence[GraphInput]) -> bool:

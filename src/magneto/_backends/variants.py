@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from magneto._backends.attempt import (
@@ -19,9 +18,10 @@ from magneto._backends.attempt import (
     Variant,
     call_backend,
     is_symbolic,
+    predicate,
 )
 from magneto._backends.floats import replace_by_constant
-from magneto._backends.inputs import GraphInput, placeholders
+from magneto._backends.inputs import GraphInput, placeholders, with_examples
 from magneto._backends.isolation import compile_lock
 from magneto._errors import report_fault
 
@@ -53,10 +53,15 @@ def _attribute(owner: Any, path: str) -> Any:
     return owner
 
 
+def may_vary(inputs: Sequence[GraphInput]) -> bool:
+    """Whether what is compiled for one call may not suit the next."""
+    return is_symbolic(inputs) or any(described.is_float for described in inputs)
+
+
 def compile_graph(
     compiler: Compiler, gm: GraphModule, inputs: Sequence[GraphInput], *, may_run_examples: bool
 ) -> Compiled:
-    if is_symbolic(inputs) or any(described.is_float for described in inputs):
+    if may_vary(inputs):
         return _Variants(compiler, gm, inputs, may_run_examples).entry(gm, inputs)
     return call_backend(compiler, gm, inputs, Attempt(), may_run_examples=may_run_examples).compiled
 
@@ -74,10 +79,10 @@ class _Variants:
 
     def entry(self, gm: GraphModule, inputs: Sequence[GraphInput]) -> Compiled:
         first = self._compile(gm, inputs)
-        if first.accepts is None:
+        if (first_accepts := predicate(first.conditions)) is None:
             return first.compiled
         variants = self._variants
-        variants.append((first.accepts, first.compiled))
+        variants.append((first_accepts, first.compiled))
 
         def run(*args: Any) -> Sequence[Any]:
             for accepts, compiled in variants:
@@ -97,10 +102,7 @@ class _Variants:
             if not self._attempts_left:
                 return self._graph.forward
             self._attempts_left -= 1
-            inputs = [
-                replace(described, example=arg.detach() if isinstance(arg, torch.Tensor) else arg)
-                for described, arg in zip(self._inputs, args, strict=True)
-            ]
+            inputs = with_examples(self._inputs, args)
             try:
                 variant = self._compile(self._graph.rebuild(), inputs)
             except Exception as error:
@@ -111,21 +113,34 @@ class _Variants:
                     "Such calls run the graph uncompiled.",
                 )
                 return self._graph.forward
-            self._variants.append((variant.accepts or (lambda args: True), variant.compiled))
+            accepts = predicate(variant.conditions) or (lambda args: True)
+            self._variants.append((accepts, variant.compiled))
             return variant.compiled
 
     def _compile(self, gm: GraphModule, inputs: Sequence[GraphInput]) -> Variant:
-        attempt, may_run = Attempt(), self._may_run_examples
-        floats = {index for index, described in enumerate(inputs) if described.is_float}
-        try:
-            return call_backend(self._compiler, gm, inputs, attempt, may_run_examples=may_run)
-        except NeedsConcreteValues:
-            if not floats or attempt.floats_were_rewritten:
-                raise
-        gm = self._graph.rebuild()
-        nodes = placeholders(gm)
-        for index in floats:
-            for item in list(nodes[index].users):
-                replace_by_constant(item, inputs[index].example.item())
-        gm.recompile()
-        return call_backend(self._compiler, gm, inputs, Attempt(floats), may_run_examples=may_run)
+        rebuild, may_run = self._graph.rebuild, self._may_run_examples
+        return compile_variant(self._compiler, gm, rebuild, inputs, may_run)
+
+
+def compile_variant(
+    compiler: Compiler,
+    gm: GraphModule,
+    rebuild: Callable[[], GraphModule],
+    inputs: Sequence[GraphInput],
+    may_run: bool,
+) -> Variant:
+    """A backend that cannot take floats as inputs gets a rebuilt graph, with their values."""
+    attempt = Attempt()
+    floats = {index for index, described in enumerate(inputs) if described.is_float}
+    try:
+        return call_backend(compiler, gm, inputs, attempt, may_run_examples=may_run)
+    except NeedsConcreteValues:
+        if not floats or attempt.floats_were_rewritten:
+            raise
+    gm = rebuild()
+    nodes = placeholders(gm)
+    for index in floats:
+        for item in list(nodes[index].users):
+            replace_by_constant(item, inputs[index].example.item())
+    gm.recompile()
+    return call_backend(compiler, gm, inputs, Attempt(floats), may_run_examples=may_run)

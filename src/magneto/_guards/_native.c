@@ -295,7 +295,27 @@ static PyObject *names_are(PyObject *Py_UNUSED(module), PyObject *const *args, P
     Py_RETURN_TRUE;
 }
 
+/* Each question is a tuple: a function, its expected answer, and then its arguments. */
+static PyObject *answers_are(PyObject *Py_UNUSED(module), PyObject *questions) {
+    if (!PyTuple_CheckExact(questions))
+        return PyErr_Format(PyExc_TypeError, "answers_are takes a tuple of questions");
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(questions); i++) {
+        PyObject *question = PyTuple_GET_ITEM(questions, i);
+        if (!PyTuple_CheckExact(question) || PyTuple_GET_SIZE(question) < 2)
+            return PyErr_Format(PyExc_TypeError, "a question is a tuple of two items or more");
+        PyObject **parts = PySequence_Fast_ITEMS(question);
+        size_t count = PyTuple_GET_SIZE(question) - 2;
+        PyObject *answer = PyObject_Vectorcall(parts[0], parts + 2, count, NULL);
+        if (!answer) return NULL;
+        int is_expected = PyObject_RichCompareBool(answer, parts[1], Py_EQ);
+        Py_DECREF(answer);
+        if (is_expected <= 0) return is_expected < 0 ? NULL : Py_NewRef(Py_False);
+    }
+    Py_RETURN_TRUE;
+}
+
 static PyMethodDef functions[] = {
+    {"answers_are", answers_are, METH_O, NULL},
     {"recall", (PyCFunction)(void (*)(void))recall, METH_FASTCALL, NULL},
     {"names_are", (PyCFunction)(void (*)(void))names_are, METH_FASTCALL, NULL},
     {"set_tensor_layout", set_tensor_layout, METH_VARARGS, NULL},

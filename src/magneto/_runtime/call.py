@@ -67,13 +67,15 @@ class Call(Progress):
 
     def _advance(self, previous: Replay | None) -> Replay | None:
         """Runs one segment and the native operation after it."""
-        site, now = self.site, ambient.current()
+        site = self.site
         if site.is_native:
             self._hand_back_site()
             return None
         likely = previous and previous.successor
         for replay in (likely, *site.replays) if likely else site.replays:
-            if replay.ambient != now or replay is self.missed:
+            if replay is self.missed or not (
+                replay.suits_modes() or replay.ambient == ambient.current()
+            ):
                 continue
             try:
                 outcome = replay.run(self.frames, self.given)
@@ -88,7 +90,7 @@ class Call(Progress):
             self._replay_raised()
         else:
             self.missed = None
-            return self._miss(now)
+            return self._miss(ambient.current())
         self.stand_at(replay.leave, replay.segment.positions, outcome)
         del outcome
         self.missed = None
@@ -133,20 +135,16 @@ class Call(Progress):
             assert cause is not None
             if not isinstance(cause, Exception):
                 self.raise_at_next_operation(cause)
-            self._discard(replay)
+            self.site.discard(replay)
             report_fault("A guard of Magneto's failed", cause, misses.NATIVELY)
         elif type(error) is not GraphFailed:
             ambient.restore(replay.segment.ambient)
             self.finish_natively(thrown=error)
         elif replay.segment.traits.guesses and not self.site.hints.fullgraph:
             self.site.hints.no_guesses = True
-            self._discard(replay)
+            self.site.discard(replay)
         del error, cause
         self.finish_natively(*self.take_arrival())
-
-    def _discard(self, replay: Replay) -> None:
-        self.site.replays = tuple(each for each in self.site.replays if each is not replay)
-        replay.ambient = ()  # so that nothing that still links to it runs it
 
     def _miss(self, now: tuple[Any, ...]) -> Replay | None:
         site = self.site

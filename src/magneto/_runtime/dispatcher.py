@@ -12,7 +12,7 @@ from magneto._bytecode.instructions import NULL
 from magneto._runtime.call import Call
 from magneto._runtime.program import Counts, Program, Replay, Settings, Site, root
 from magneto._stats import Stats
-from magneto._torch import ambient
+from magneto._tiers import drop_queued
 from magneto._trace.checks import MISS
 from magneto._trace.segment import Leave
 
@@ -44,7 +44,7 @@ class Dispatcher:
         counts.calls += 1
         frames = ((root, NULL, NULL, fn, args, kwargs),)
         # The usual call: the same trace as last time, and no break.
-        if replay and self._last_site is site and replay.ambient == ambient.current():
+        if replay and self._last_site is site and replay.suits_modes():
             try:
                 outcome = replay.run(frames, None)
             except BaseException as error:
@@ -89,6 +89,7 @@ def reset_all() -> None:
         for program in shared.values():
             program.clear()
     _programs.clear()
+    drop_queued()
     _retired[0] = Stats()
 
 

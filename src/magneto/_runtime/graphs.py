@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 
 from magneto._backends import Backend, GraphInput, NeedsConcreteValues
 from magneto._errors import report_fault
-from magneto._runtime.specialising import with_chosen_sizes
+from magneto._runtime.compiling import hand_over
+from magneto._runtime.specialising import ChosenSizes
+from magneto._tiers import Tiers
 from magneto._torch import ambient, tensors
 from magneto._trace.segment import Segment
 from magneto._trace.source import GraphFailed
@@ -61,6 +64,17 @@ class _Backup:
 _NO_BACKUP = _Backup([], False, False)
 
 
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """With no cycle, a runner that is dropped frees its CUDA graphs at once."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*args: Any) -> None:
+        if found := reference():
+            found(*args)
+
+    return call
+
+
 class _FailedRun(BaseException):
     """Carries an error, and the backup made before it, from `run` to `recover`."""
 
@@ -77,6 +91,11 @@ class GraphRunner:
         self._compiled: Callable[..., Any]
         self._backend_name: str | None = None  # None while the graph runs uncompiled
         self._has_run = False
+        self._tiers: Tiers | None = None
+        self._chosen_sizes: ChosenSizes | None = None
+        self._is_refused = False
+        # Called if the backend, working in the background, turns out to need concrete values.
+        self.on_refusal: list[Callable[[], None]] = []
         self.run: Callable[..., Any] = self._run_with_backup
 
     def compile(self, backend: Backend, examples: Sequence[GraphInput], may_refuse: bool) -> None:
@@ -84,20 +103,49 @@ class GraphRunner:
         if self._traits.keeps_history:
             self._compiled = self._graph.to_fx().forward
             return
+        self._backend_name, described = backend.name, (self._graph, self._traits, self._ambient)
+        if self._traits.specialize_on:
+            self._chosen_sizes = ChosenSizes(*described, backend, examples)
         try:
-            with ambient.for_compiling(self._ambient):
-                self._compiled = backend.compile(self._graph.to_fx(), examples)
+            made = hand_over(*described, backend, examples)
         except Exception as error:
             if may_refuse and isinstance(error, NeedsConcreteValues):
                 raise
             report_fault(f"The backend {backend.name} failed", error, _UNCOMPILED)
-            self._compiled = self._graph.to_fx().forward
-            return
-        self._backend_name = backend.name
-        if chosen := self._traits.specialize_on:
-            self._compiled = with_chosen_sizes(
-                self._compiled, self._graph, backend, examples, chosen
-            )
+            return self._run_uncompiled(self._graph.to_fx().forward)
+        if isinstance(made, Tiers):
+            self._climb(made, examples, may_refuse)
+        else:
+            self._use(made, is_untried=True)
+
+    def _climb(self, tiers: Tiers, examples: Sequence[GraphInput], may_refuse: bool) -> None:
+        self._tiers = tiers
+        tiers.on_change = _weakly(self._follow_tiers)
+        tiers.on_refusal = _weakly(self._note_refusal) if may_refuse else None
+        self._follow_tiers(is_untried=True)
+        tiers.start(examples)
+        if self._is_refused:
+            raise NeedsConcreteValues
+
+    def _follow_tiers(self, is_untried: bool) -> None:
+        if self._tiers:
+            self._use(self._tiers.run, is_untried)
+
+    def _note_refusal(self) -> None:
+        self._is_refused = True
+        for notify in self.on_refusal:
+            notify()
+
+    def _use(self, compiled: Callable[..., Any], is_untried: bool) -> None:
+        self._compiled = self._chosen_sizes.around(compiled) if self._chosen_sizes else compiled
+        self._has_run &= not is_untried
+        self.run = self._run_with_backup
+
+    def _run_uncompiled(self, plain: Callable[..., Any]) -> None:
+        if self._tiers:
+            self._tiers.stop()
+        self._backend_name = self._tiers = self._chosen_sizes = None
+        self._use(plain, is_untried=False)
 
     def __call__(self, *inputs: Any) -> Any:
         try:
@@ -152,8 +200,8 @@ class GraphRunner:
         except Exception as again:
             self._undo(again, backup)
             raise GraphFailed from None
-        name, self._backend_name, self._compiled = self._backend_name, None, plain
-        self.run = self._run_with_backup
+        name = self._backend_name
+        self._run_uncompiled(plain)
         report_fault(f"Code from the backend {name} failed", error, _UNCOMPILED)
         return outputs
 

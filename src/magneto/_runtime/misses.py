@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from magneto._backends import NeedsConcreteValues
@@ -13,6 +14,7 @@ from magneto._runtime.generalising import learn_from_miss
 from magneto._runtime.graphs import GraphRunner, graph_key
 from magneto._runtime.program import Counts, Program, Replay, Site
 from magneto._runtime.progress import Finished, Progress, finish, unwind
+from magneto._tiers import start_worker
 from magneto._trace.segment import Break, Leave
 
 if TYPE_CHECKING:
@@ -66,6 +68,8 @@ def _compare(call: Progress) -> list[str]:
 
 def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay | None]:
     """Runs the next segment while recording it, and leaves the call standing at its end."""
+    if call.program.settings.backend.inductor_settings is not None:
+        start_worker()
     from magneto._record import session  # a call that only replays never loads the recorder
 
     site = call.site
@@ -162,7 +166,14 @@ def _publish(program: Program, site: Site, counts: Counts, recording: Recording)
         _give_up(site, "Magneto failed to make a trace", fault)
         return None
     site.replays = (replay, *site.replays)
+    if runner is not None and not (site.hints.concrete or site.hints.fullgraph):
+        runner.on_refusal.append(partial(_record_concretely, site, replay))
     return replay
+
+
+def _record_concretely(site: Site, replay: Replay) -> None:
+    site.hints.concrete = True
+    site.discard(replay)
 
 
 def _give_up(site: Site, what: str, fault: Exception) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from magneto._backends import Backend
 from magneto._bytecode.decode import decode
-from magneto._guards import Replayer
+from magneto._guards import Replayer, modes
 from magneto._interp.frames import Position
 from magneto._interp.standins import place_of
 from magneto._stats import Stats
@@ -35,6 +35,7 @@ class Replay(Replayer):
     def __init__(self, segment: Segment, graph: Any) -> None:
         super().__init__(segment, graph)
         self.ambient = tuple(segment.ambient)
+        self.suits_modes = modes.test_for(segment.ambient)  # it may say no in error, never yes
         self.leave = segment.leave
         self.has_graph = graph is not None
         self.successor: Replay | None = None  # what ran next, last time
@@ -60,6 +61,10 @@ class Site:
         self.is_full = False  # the user has been told that misses here run natively
         places = (place_of(position.routine, position.pc) for position in positions)
         self.places = [(depth, place) for depth, place in enumerate(places) if place]
+
+    def discard(self, replay: Replay) -> None:
+        self.replays = tuple(each for each in self.replays if each is not replay)
+        replay.ambient, replay.suits_modes = (), bool  # nothing that links to it may run it
 
 
 class Counts:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,69 +12,76 @@ import torch
 from magneto._backends import Backend, GraphInput
 from magneto._errors import report_fault
 from magneto._runtime import limits
+from magneto._runtime.compiling import Compiled, hand_over
+from magneto._tiers import Tiers
 from magneto._torch import ambient
 from magneto._trace.graph import Graph
+from magneto._trace.segment import GraphTraits
 
-Compiled = Callable[..., Any]
 Sizes = tuple[tuple[int, int], ...]  # positions of int inputs, with their values
 
 
-def with_chosen_sizes(
-    general: Compiled,
-    graph: Graph,
-    backend: Backend,
-    examples: Sequence[GraphInput],
-    chosen: tuple[tuple[int, tuple[Any, ...]], ...],
-) -> Compiled:
-    """Each is compiled when its size first turns up."""
-    described = [replace(each, example=None) for each in examples]
-    kernels: dict[Sizes, Compiled] = {(): general}
+class ChosenSizes:
+    """Each is compiled when it first turns up."""
 
-    def run(*inputs: Any) -> Any:
+    def __init__(
+        self,
+        graph: Graph,
+        traits: GraphTraits,
+        state: ambient.Ambient,
+        backend: Backend,
+        examples: Sequence[GraphInput],
+    ) -> None:
+        self._graph, self._traits, self._state, self._backend = graph, traits, state, backend
+        self._described = [replace(each, example=None) for each in examples]
+        self._general: Compiled
+        self._kernels: dict[Sizes, Compiled | None] = {(): None}
+
+    def around(self, general: Compiled) -> Compiled:
+        self._general = general
+        return self._run
+
+    def _run(self, *inputs: Any) -> Any:
+        chosen, kernels = self._traits.specialize_on, self._kernels
         sizes = tuple((at, inputs[at]) for at, options in chosen if _is_chosen(inputs[at], options))
-        if sizes not in kernels:
-            if len(kernels) > limits.CHOSEN_SIZES:
-                return general(*inputs)
+        if sizes not in kernels and len(kernels) <= limits.CHOSEN_SIZES:
             try:
-                kernels[sizes] = _compile(general, graph, backend, described, inputs, dict(sizes))
+                kernels[sizes] = self._compile(inputs, dict(sizes))
             except Exception as error:
-                kernels[sizes] = general
-                report_fault(
-                    f"The backend {backend.name} failed", error, "The general kernels run."
-                )
-        return kernels[sizes](*inputs)
+                kernels[sizes], name = None, self._backend.name
+                report_fault(f"The backend {name} failed", error, "The general kernels run.")
+        return (kernels.get(sizes) or self._general)(*inputs)
 
-    return run
+    def _compile(self, inputs: Sequence[Any], sizes: dict[int, int]) -> Compiled:
+        kept = [position for position in range(len(inputs)) if position not in sizes]
+        examples, layouts = [], []
+        for position in kept:
+            value, dims = inputs[position], self._described[position].dynamic_dims
+            free = {dim: kept.index(holder) for dim, holder in dims.items() if holder not in sizes}
+            if dims and not free:  # nothing else guards the strides of what was a dynamic tensor
+                layouts.append((position, value.stride()))
+            example = value.detach() if isinstance(value, torch.Tensor) else value
+            examples.append(replace(self._described[position], example=example, dynamic_dims=free))
+        constants = {self._graph.inputs[position]: size for position, size in sizes.items()}
+        made = hand_over(self._graph, self._traits, self._state, self._backend, examples, constants)
+        if isinstance(made, Tiers):
+            made.meanwhile = partial(self._run_general, sizes)
+            made.start(examples)
+
+        def run(*values: Any) -> Any:
+            if any(values[position].stride() != strides for position, strides in layouts):
+                return self._general(*values)
+            compiled = made.run if isinstance(made, Tiers) else made
+            return compiled(*[values[position] for position in kept])
+
+        return run
+
+    def _run_general(self, sizes: dict[int, int], *others: Any) -> Any:
+        inputs = list(others)
+        for position, size in sorted(sizes.items()):
+            inputs.insert(position, size)
+        return self._general(*inputs)
 
 
 def _is_chosen(size: int, options: tuple[Any, ...]) -> bool:
     return any(option(size) if callable(option) else option == size for option in options)
-
-
-def _compile(
-    general: Compiled,
-    graph: Graph,
-    backend: Backend,
-    described: list[GraphInput],
-    inputs: Sequence[Any],
-    sizes: dict[int, int],
-) -> Compiled:
-    kept = [position for position in range(len(inputs)) if position not in sizes]
-    examples, layouts = [], []
-    for position in kept:
-        value, dims = inputs[position], described[position].dynamic_dims
-        free = {dim: kept.index(holder) for dim, holder in dims.items() if holder not in sizes}
-        if dims and not free:  # nothing else guards the strides of what was a dynamic tensor
-            layouts.append((position, value.stride()))
-        example = value.detach() if isinstance(value, torch.Tensor) else value
-        examples.append(replace(described[position], example=example, dynamic_dims=free))
-    with ambient.for_compiling(ambient.Ambient(*ambient.current())):
-        constants = {graph.inputs[position]: size for position, size in sizes.items()}
-        compiled = backend.compile(graph.to_fx(constants), examples)
-
-    def run(*values: Any) -> Any:
-        if any(values[position].stride() != strides for position, strides in layouts):
-            return general(*values)
-        return compiled(*[values[position] for position in kept])
-
-    return run

@@ -45,6 +45,7 @@ class Ambient(NamedTuple):
     saved_tensor_hooks: bool
     forward_ad_level: int
     intercepted: bool  # by a dispatch mode, a `torch.func` transform or `torch.jit.trace`
+    threads: int  # Inductor's kernels for the CPU overrun their arrays if they get more
 
 
 def current() -> tuple[Any, ...]:
@@ -62,6 +63,33 @@ def current() -> tuple[Any, ...]:
         _C._len_torch_dispatch_stack() > 0
         or _C._are_functorch_transforms_active()
         or _C._is_tracing(),
+        torch.get_num_threads(),
+    )
+
+
+def questions_about(state: Ambient) -> tuple[tuple[Any, ...], ...]:
+    """(function, answer, *arguments), which all hold only if `current()` would give `state`.
+
+    There are none for an unusual state.
+    """
+    if state.autocast or state.function_modes or state.saved_tensor_hooks or state.intercepted:
+        return ()
+    warns_only = (_C._get_deterministic_algorithms_warn_only, state.deterministic == 1)
+    return (
+        (_C.is_grad_enabled, state.grad),
+        (_C.is_inference_mode_enabled, state.inference),
+        (_C._is_any_autocast_enabled, False),
+        (_C.get_default_dtype, state.default_dtype),
+        (_C._get_deterministic_algorithms, bool(state.deterministic)),
+        *([warns_only] if state.deterministic else []),
+        (mode_count, 0),
+        (_C._is_torch_function_enabled, state.subclass_overrides),
+        (_saved_tensor_hooks, None, False),
+        (vars(forward_ad).get, state.forward_ad_level, "_current_level"),
+        (_C._len_torch_dispatch_stack, 0),
+        (_C._are_functorch_transforms_active, False),
+        (_C._is_tracing, False),
+        (torch.get_num_threads, state.threads),
     )
 
 

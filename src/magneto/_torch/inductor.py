@@ -11,11 +11,23 @@ from typing import Any
 
 import torch
 
+CUDA_GRAPHS = "triton.cudagraphs"
+_TUNED = {"max_autotune": True, "coordinate_descent_tuning": True}
+# Asking Inductor would hold up the first call by seconds of imports.
+USUAL_MODES = {
+    "default": {},
+    "reduce-overhead": {CUDA_GRAPHS: True},
+    "max-autotune": {**_TUNED, CUDA_GRAPHS: True},
+    "max-autotune-no-cudagraphs": _TUNED,
+}
+
 
 def inductor_settings(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
     """The changes to Inductor's configuration that a mode and options stand for."""
     settings: dict[str, Any] = {}
-    if mode not in (None, "default"):
+    if mode in USUAL_MODES:
+        settings.update(USUAL_MODES[mode])
+    elif mode is not None:
         from torch._inductor import list_mode_options
 
         modes = list_mode_options()
@@ -74,7 +86,7 @@ def compile_inductor(
     from magneto._torch.aot import without_dynamo_wrapper
     from magneto._torch.openmp_errors import errors_leave_parallel_regions
 
-    if setting_in_force("triton.cudagraphs", settings):
+    if setting_in_force(CUDA_GRAPHS, settings):
         _keep_profiler_attached()
     # Freezing folds only weights that the graph owns. Ours are inputs, so it would just
     # switch the cache off.

@@ -1,0 +1,114 @@
+"""All that one compile depends on: what a worker is sent, and the key of what it builds."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from magneto._backends.inputs import GraphInput
+from magneto._store.environment import environment_key
+from magneto._tiers import layouts
+from magneto._tiers.listing import Listing
+from magneto._tiers.names import NotPortable, describe
+from magneto._torch import ambient
+from magneto._torch.ambient import Ambient
+from magneto._torch.kernels import settings
+from magneto._workers.process import Launch
+
+CUDA_VARIABLE = "MAGNETO_WORKER_USES_CUDA"
+_READS_OFFSETS = ("as_strided", "storage_offset", "set_")
+
+
+@dataclass
+class Job:
+    listing: Listing
+    inputs: list[GraphInput]  # without their memory
+    ambient: Ambient
+    options: dict[str, Any]
+    process: settings.ProcessSettings
+    cuda_device: int | None  # the current one, if the graph uses any
+    # Of some inputs, for the trial run on a GPU. They are no part of the key.
+    values: dict[int, bytes] = field(default_factory=dict)
+
+    @staticmethod
+    def of(
+        listing: Listing,
+        inputs: Sequence[GraphInput],
+        state: Ambient,
+        options: Mapping[str, Any],
+        *,
+        must_repeat: bool,
+    ) -> Job:
+        """Raises NotPortable."""
+        process = settings.current()
+        if settings.caches_are_disabled(process):
+            raise NotPortable("torch's caches are disabled, and a worker's result comes by them")
+        described = layouts.without_memory(inputs)
+        uses_cuda = any(device.type == "cuda" for device in layouts.devices_of(described)) or (
+            "cuda" in listing.identity and torch.cuda.is_available()
+        )
+        device = torch.cuda.current_device() if uses_cuda else None
+        if uses_cuda and must_repeat and not any("tun" in name for name in options):
+            options = {"deterministic": True, **options}  # no timing that could change rounding
+        job = Job(listing, described, state, dict(options), process, device)
+        assert job.key
+        return job
+
+    @cached_property
+    def key(self) -> str:
+        """Shared by the variants of a graph whose sizes or numbers vary."""
+        identity, state = self.listing.identity, self.ambient
+        devices = layouts.devices_of(self.inputs)
+        if self.cuda_device is not None:
+            devices.add(torch.device("cuda", self.cuda_device))
+        offsets_matter = any(word in identity for word in _READS_OFFSETS)
+        parts = [
+            identity,
+            *(layouts.input_identity(each, offsets_matter) for each in self.inputs),
+            repr((state.grad, state.inference, state.autocast, state.default_dtype)),
+            repr((int(state.deterministic), state.threads, self.cuda_device)),
+            describe((sorted(self.options.items()), tuple(self.process))),
+            repr((settings.variables_that_shape_code(), environment_key(devices))),
+        ]
+        return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()
+
+    @property
+    def may_train(self) -> bool:
+        switches_grad = self.listing.calls_with(ambient.set_grad_enabled, True)
+        leaves_inference = self.listing.calls_with(ambient.enter_inference_mode, False)
+        has_grad = self.ambient.grad or switches_grad or leaves_inference
+        return has_grad and any(each.requires_grad for each in self.inputs)
+
+    @property
+    def name(self) -> str:
+        """Equal only for jobs that would build the same variant."""
+        varying = [
+            each.example
+            for each in self.inputs
+            if type(each.example) in (int, float) or each.dynamic_dims
+        ]
+        return f"{self.key} {varying}"
+
+
+def worker_launch() -> Launch:
+    variables = settings.variables()
+    for name in ("CUDA_VISIBLE_DEVICES", "PATH"):
+        if name in os.environ:
+            variables[name] = os.environ[name]
+    return Launch(
+        "magneto._tiers.service",
+        worker_identity(),
+        tuple(variables.items()),
+        settings.wants_logs(),
+        hints=((CUDA_VARIABLE, "1" if torch.cuda.is_initialized() else ""),),
+    )
+
+
+def worker_identity() -> bytes:
+    return repr(environment_key()).encode()

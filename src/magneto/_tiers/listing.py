@@ -1,0 +1,161 @@
+"""A graph as plain data. It can be run, named and sent to a worker without building an FX graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from keyword import iskeyword
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from magneto._tiers.names import NotPortable, describe
+from magneto._trace.graph import FUNCTION, METHOD, Graph, Node, map_nodes
+
+_LITERALS = frozenset({type(None), bool, int, str})
+
+
+class Ref(int):
+    """The position of a value, among the inputs and then the results of the calls."""
+
+    __slots__ = ()
+
+
+class Call(NamedTuple):
+    target: Any  # a function, or the name of a method of the first argument
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    region: int | None = None  # which call of a function marked as a nested compile region
+
+
+class Listing:
+    def __init__(self, inputs: int, calls: list[Call], outputs: tuple[Any, ...]) -> None:
+        self.inputs, self.calls, self.outputs = inputs, calls, outputs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Listing, (self.inputs, self.calls, self.outputs)
+
+    @staticmethod
+    def of(graph: Graph, constants: Mapping[Node, int]) -> Listing:
+        """`constants` are put in the place of some inputs."""
+        if any(node.kind not in (FUNCTION, METHOD) for node in graph.nodes):
+            raise NotPortable("the graph holds another")
+        inputs = [node for node in graph.inputs if node not in constants]
+        values = {node: Ref(index) for index, node in enumerate(inputs + graph.nodes)}
+        value = {**constants, **values}.__getitem__
+        calls = [
+            Call(node.target, map_nodes(node.args, value), map_nodes(node.kwargs, value), region)
+            for node, region in zip(graph.nodes, graph.regions(), strict=True)
+        ]
+        return Listing(len(inputs), calls, tuple(map(value, graph.outputs)))
+
+    @staticmethod
+    def of_fx(graph: fx.Graph) -> Listing:
+        inputs = list(graph.find_nodes(op="placeholder"))
+        nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+        if any(node.op not in (FUNCTION, METHOD) for node in nodes):
+            raise NotPortable("the graph holds another")
+        values = {node: Ref(index) for index, node in enumerate(inputs + nodes)}
+
+        def plain(arg: Any) -> Any:
+            if isinstance(arg, dict):
+                return {name: plain(item) for name, item in arg.items()}
+            if isinstance(arg, list) or type(arg) is tuple:
+                return (list if isinstance(arg, list) else tuple)(map(plain, arg))
+            return map_nodes(arg, values.__getitem__, fx.Node)
+
+        calls = [Call(node.target, plain(node.args), plain(node.kwargs)) for node in nodes]
+        return Listing(len(inputs), calls, tuple(plain(graph.output_node().args[0])))
+
+    def to_fx(self) -> fx.GraphModule:
+        graph = fx.Graph()
+        nodes = [graph.placeholder(f"input{index}") for index in range(self.inputs)]
+        for target, *arguments, region in self.calls:
+            args, kwargs = map_nodes(arguments, nodes.__getitem__, Ref)
+            node = graph.create_node(
+                METHOD if type(target) is str else FUNCTION, target, args, kwargs
+            )
+            node.meta["source_fn_stack"] = [(node.name, target)]
+            if region is not None:
+                node.meta["region"] = region
+            nodes.append(node)
+        graph.output(map_nodes(self.outputs, nodes.__getitem__, Ref))
+        return fx.GraphModule(torch.nn.Module(), graph)
+
+    def calls_with(self, target: Any, *args: Any) -> bool:
+        return any(call.target is target and call.args == args for call in self.calls)
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal in any two processes for graphs that do the same. Raises NotPortable."""
+        writer = self._written
+        regions = [call.region for call in self.calls]
+        return f"{writer.source}{describe(list(writer.constants.values()))}{regions}"
+
+    @cached_property
+    def forward(self) -> Callable[..., Sequence[Any]]:
+        namespace = dict(self._written.constants)
+        exec(compile(self._written.source, "<magneto graph>", "exec"), namespace)
+        function: Callable[..., Sequence[Any]] = namespace.pop("forward")
+        return function
+
+    @cached_property
+    def _written(self) -> _Writer:
+        return _Writer(self)
+
+
+class _Writer:
+    """Writes the Python function that runs a listing, and frees each value after its last use."""
+
+    def __init__(self, listing: Listing) -> None:
+        self.constants: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._last_uses: dict[int, int] = {}
+        lines = []
+        for self._position, call in enumerate(listing.calls, listing.inputs):
+            self._last_uses[self._position] = self._position
+            lines.append(f"v{self._position} = {self._call(call)}")
+        self._position = -1
+        lines.append(f"return {self._operand(listing.outputs)}")
+        for value, position in self._last_uses.items():
+            if value >= listing.inputs and position >= 0:
+                lines[position - listing.inputs] += f"; del v{value}"
+        parameters = ", ".join(f"v{index}" for index in range(listing.inputs))
+        self.source = "\n    ".join([f"def forward({parameters}):", *lines]) + "\n"
+
+    def _call(self, call: Call) -> str:
+        target, args, kwargs, _ = call
+        parts = list(map(self._operand, args))
+        if all(name.isidentifier() and not iskeyword(name) for name in kwargs):
+            parts += [f"{name}={self._operand(value)}" for name, value in kwargs.items()]
+        else:
+            parts.append(f"**{self._operand(kwargs)}")
+        callee = f"({parts.pop(0)}).{target}" if type(target) is str else self._constant(target)
+        return f"{callee}({', '.join(parts)})"
+
+    def _operand(self, value: Any) -> str:
+        kind = type(value)
+        if kind is Ref:
+            self._last_uses[value] = self._position
+            return f"v{value}"
+        if kind in _LITERALS or (kind is float and math.isfinite(value)):
+            return repr(value)
+        if kind is tuple or kind is list:
+            items = "".join([f"{self._operand(item)}, " for item in value])
+            return f"({items})" if kind is tuple else f"[{items}]"
+        if kind is slice:
+            return self._constant(slice) + self._operand((value.start, value.stop, value.step))
+        if kind is dict:
+            pairs = (f"{self._operand(key)}: {self._operand(item)}" for key, item in value.items())
+            return f"{{{', '.join(pairs)}}}"
+        return self._constant(value)
+
+    def _constant(self, value: Any) -> str:
+        # Whether two equal values are one object can differ from run to run, so only callables
+        # share a name.
+        if not callable(value) or id(value) not in self._names:
+            self._names[id(value)] = f"c{len(self.constants)}"
+            self.constants[self._names[id(value)]] = value
+        return self._names[id(value)]

@@ -1,0 +1,1 @@
+"""Takes the code that Inductor built out of one process, and loads it in another."""

@@ -1,0 +1,112 @@
+"""One worker process, as its parent sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from multiprocessing.connection import Pipe
+
+_SECONDS_TO_END = 2.0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a worker must be started with to suit a request."""
+
+    module: str
+    identity: bytes  # what the module's `identity()` must give there
+    variables: tuple[tuple[str, str], ...]  # of the environment, where a change needs a new worker
+    shows_output: bool
+    hints: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # more variables
+
+
+class Died(Exception):
+    pass
+
+
+class CannotStart(Exception):
+    pass
+
+
+class Worker:
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self._has_greeted = False
+        if not sys.executable or getattr(sys, "frozen", False) or os.name != "posix":
+            raise CannotStart
+        paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
+        environment = os.environ | dict(launch.variables + launch.hints)
+        environment["PYTHONPATH"] = os.pathsep.join(paths)
+        output = 2 if launch.shows_output else subprocess.DEVNULL
+        command = [sys.executable, "-P", *["-O"] * sys.flags.optimize, "-m", "magneto._workers"]
+        try:
+            self._connection, theirs = Pipe()
+            with theirs:
+                self._process = subprocess.Popen(
+                    [*command, str(theirs.fileno()), str(os.getpid()), launch.module],
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                )
+        except (OSError, ValueError) as error:
+            raise CannotStart from error
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def await_greeting(self) -> None:
+        if not self._has_greeted:
+            with self._noticing_its_end():
+                identity = self._connection.recv_bytes()
+            if identity != self.launch.identity:
+                raise CannotStart  # another Python, or the packages have changed on disk
+            self._has_greeted = True
+
+    def ask(self, request: bytes) -> tuple[bytes, bool]:
+        """The reply, and whether the worker is fit for another request."""
+        self.await_greeting()
+        with self._noticing_its_end():
+            self._connection.send_bytes(request)
+            reply = self._connection.recv_bytes()
+        return reply[1:], bool(reply[0])
+
+    @contextlib.contextmanager
+    def _noticing_its_end(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_END)
+            was_killed = (self._process.returncode or 0) < 0
+            raise (Died if self._has_greeted or was_killed else CannotStart) from None
+
+    def end(self) -> None:
+        """Asks first, so that the C++ compiler removes its temporary files."""
+        for ending in (signal.SIGTERM, signal.SIGKILL):
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, ending)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_END)
+                return
+
+    def close(self) -> None:
+        self.end()
+        self._connection.close()
+
+    def disown(self) -> None:
+        """For a fork of the parent, whose child this is not."""
+        self._process.returncode = 0
+        self._connection.close()
