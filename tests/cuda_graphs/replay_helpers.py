@@ -10,6 +10,7 @@ from simulated_gpu import SimulatedGpu
 import magneto
 from magneto._backends import Backend
 from magneto._cuda_graphs import replaying, runner
+from magneto._cuda_graphs.experience import Experience
 from magneto._cuda_graphs.facts import GraphFacts, graph_facts
 from magneto._cuda_graphs.inputs import InputRoles
 from magneto._record.tensors.builder import GraphBuilder
@@ -87,7 +88,8 @@ def real(monkeypatch):
 
 def wrapper(*inputs, **facts):
     """Puts any function of such inputs under CUDA graphs."""
-    return runner.Experience(GraphFacts(operations=10, **facts), InputRoles(inputs)).wrap
+    experience = Experience(GraphFacts(operations=10, **facts), InputRoles(inputs))
+    return lambda run: runner.Replayer(run, experience).call
 
 
 def work(x):

@@ -19,6 +19,7 @@ Run = Callable[..., Sequence[Any]]
 class Capture:
     """Making one runs nothing on the device and changes no input."""
 
+    form: tuple[Any, ...] = ()
     charge: Charge | None = None
     trial: Trial | None = None
 
@@ -27,6 +28,10 @@ class Capture:
     ) -> None:
         self.replays = 0
         self._pool = pool
+        self._in_place = roles.in_place
+        self._addresses: list[int | None] = [None] * len(values)
+        for at in roles.in_place:
+            self._addresses[at] = cuda.address_of(values[at])
         self._watches: list[weakref.ref[Any]] = []
         self._graph = pool.capture(lambda: self._run_once(run, values, roles), is_random)
         self.launches = self._graph.launches
@@ -45,6 +50,10 @@ class Capture:
             for _ in range(cuda.version_of(given[at]) - before)
         ]
         self._results = Results(given, outputs)
+
+    def reads_in_place(self, values: Sequence[Any]) -> bool:
+        """Whether the inputs that it does not copy lie where they did."""
+        return bool(cuda.lie_at([*values], self._addresses, self._in_place))
 
     def watch(self, tensor: Any, on_free: Callable[[Any], None]) -> None:
         self._watches.append(weakref.ref(tensor.untyped_storage(), on_free))

@@ -16,6 +16,7 @@ _PROMPT_FORMS = 4
 _REMEMBERED = 4096
 _MANY_PLACES = 32
 _WORTHWHILE_REPLAYS = 8
+_MOST_PATIENCE = 512  # calls
 
 T = TypeVar("T")
 
@@ -64,7 +65,7 @@ class Recurrence:
         """A capture's weights were freed. True if it had not paid for itself."""
         self._calls.pop(hash((form, addresses)), None)
         wasted = replays < _WORTHWHILE_REPLAYS
-        self._patience = 4 * self._patience if wasted else 1
+        self._patience = min(2 * self._patience**2, _MOST_PATIENCE) if wasted else 1
         return wasted
 
     def forget(self) -> None:

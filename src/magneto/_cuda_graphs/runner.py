@@ -6,7 +6,6 @@ import collections
 import functools
 import logging
 import math
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +15,8 @@ import torch
 from magneto._backends.inputs import GraphInput
 from magneto._cuda_graphs import memory, policy
 from magneto._cuda_graphs.capture import Capture, Run
-from magneto._cuda_graphs.facts import GraphFacts, graph_facts
+from magneto._cuda_graphs.experience import Experience, Prospect
+from magneto._cuda_graphs.facts import graph_facts
 from magneto._cuda_graphs.inputs import InputRoles
 from magneto._cuda_graphs.trial import Trial, Verdict
 from magneto._errors import report_fault
@@ -57,32 +57,8 @@ def replaying(
     if facts.operations < policy.MIN_OPERATIONS:
         return None
     with tensors.no_overrides():
-        return Experience(facts, InputRoles(inputs, may_copy=not facts.has_own_kernels)).wrap
-
-
-class Experience:
-    """What holds for a graph, whichever code runs it."""
-
-    def __init__(self, facts: GraphFacts, roles: InputRoles) -> None:
-        self.facts = facts
-        self.roles = roles
-        self.recurrence = policy.Recurrence()
-        self.demands: policy.Notes[int] = policy.Notes()  # of the forms whose captures were kept
-
-    def wrap(self, run: Run) -> Run:
-        return Replayer(run, self).call
-
-
-class Prospect:
-    """What is known about capturing one piece of code for one form."""
-
-    def __init__(self, facts: GraphFacts) -> None:
-        self.refused = False
-        self.looks = 0
-        self.demand: int | None = None  # the bytes that a run allocates, once known to be few
-        self.warm_threads: set[int] = set()  # libraries start up in each thread
-        self.stopwatch: cuda.Stopwatch | None = None  # of a plain run
-        self.trial = Trial(facts.device) if facts.may_time else None  # until its verdict
+        experience = Experience(facts, InputRoles(inputs, may_copy=not facts.has_own_kernels))
+    return lambda run: Replayer(run, experience).call
 
 
 class Replayer:
@@ -94,6 +70,7 @@ class Replayer:
         self._gpu = memory.gpu(facts.device)
         self._settings = cuda.settings_reader(facts.attends)
         self._captures: dict[Key, Capture] = {}
+        self._latest: Callable[[], Capture | None] = lambda: None
         self._prospects: policy.Notes[Prospect] = policy.Notes()
         self._short_lived: list[int] = []  # static inputs that were freed soon after a capture
         self._excessive_demand = math.inf
@@ -107,21 +84,21 @@ class Replayer:
         # Graphs share the generator's state on the device, so those that draw keep to one stream.
         if stream != cuda.DEFAULT_STREAM and (self._facts.is_random or cuda.is_capturing()):
             return self._run(*values)
-        gpu, roles, found = self._gpu, self._roles, None
-        key = (stream, self._settings(), roles.form(values)), roles.addresses(values)
+        gpu, found = self._gpu, None
+        form = stream, self._settings(), self._roles.form(values)
         with gpu.lock:
             if not gpu.in_use:
                 try:
                     gpu.in_use = True
-                    found = self._captures.get(key) or self._consider(key, values)
+                    found = self._find(form, values)
                     if type(found) is Capture:
                         if found.trial and found.replays:  # a first replay also uploads
-                            return self._try(key[0], found, found.trial, values)
+                            return self._try(form, found, found.trial, values)
                         counts["replays"] += 1
                         return found.replay(values)
                 except torch.OutOfMemoryError:
                     self._give_up("the GPU is out of memory")
-                    if roles.written or self._facts.is_random:
+                    if self._roles.written or self._facts.is_random:
                         raise
                     found = None
                 finally:
@@ -130,13 +107,21 @@ class Replayer:
             return self._rehearse(found, values)
         return self._run(*values)
 
+    def _find(self, form: Form, values: Sequence[Any]) -> Capture | Prospect | None:
+        latest = self._latest()
+        if latest is not None and latest.form == form and latest.reads_in_place(values):
+            return latest
+        key = form, self._roles.addresses(values)
+        if capture := self._captures.get(key):
+            self._latest = weakref.ref(capture)
+            return capture
+        return self._consider(key, values)
+
     def _prospect(self, form: Form) -> Prospect:
         return self._prospects.on(form, lambda: Prospect(self._facts))
 
     def _consider(self, key: Key, values: Sequence[Any]) -> Capture | Prospect | None:
         """A prospect is given when this call should be measured, as the next may be captured."""
-        if len(key[1]) != len(self._roles.in_place):
-            return None  # another thread has changed the roles since the key was made
         prospect = self._prospect(key[0])
         memory.return_freed_pools()
         if prospect.refused:
@@ -150,46 +135,24 @@ class Replayer:
             return None
         if prospect.demand is None:
             prospect.demand = self._experience.demands.get(hash(key[0]))
-        if prospect.demand is None or threading.get_ident() not in prospect.warm_threads:
+        if not prospect.is_rehearsed():
             return prospect
-        if early > 0 or not self._is_host_bound(prospect):
+        if early > 0 or (kernels_dominate := prospect.kernels_dominate()) is None:
             return None
-        if cuda_capture.would_disturb_others(self._facts.is_random):
-            return None
-        return self._capture(key, prospect, values)
+        if kernels_dominate:
+            self._refuse(prospect, Verdict.KERNELS_DOMINATE.value)
+        elif not cuda_capture.would_disturb_others(self._facts.is_random):
+            return self._capture(key, prospect, values)
+        return None
 
     def _rehearse(self, prospect: Prospect, values: Sequence[Any]) -> Sequence[Any]:
-        device = self._facts.device
-        before = cuda.allocated(device)
-        if self._facts.may_time:
-            stopwatch = cuda.Stopwatch(device)
-            outputs: Sequence[Any] = stopwatch.time(self._run, values)
-            prospect.stopwatch = stopwatch
-        else:
-            outputs = self._run(*values)
-        after = cuda.allocated(device)
+        outputs = prospect.rehearse(self._run, values)
         written = [values[at] for at in self._roles.written]
         if any(getattr(each, "grad_fn", None) is not None for each in (*outputs, *written)):
             self._give_up("it records autograd history")
-        prospect.warm_threads.add(threading.get_ident())
-        prospect.looks += 1
-        nbytes = after.nbytes - before.nbytes
-        if nbytes <= policy.LARGE_RESULT * (after.blocks - before.blocks):
-            prospect.demand = nbytes
-        elif prospect.demand is None and prospect.looks >= policy.LOOKS:
-            self._refuse(prospect, Verdict.KERNELS_DOMINATE.value)
+        elif prospect.has_large_results():
+            self._refuse(prospect, "its intermediate tensors are large")
         return outputs
-
-    def _is_host_bound(self, prospect: Prospect) -> bool:
-        """While the device has yet to finish the timed run, it is not waiting for launches."""
-        if (stopwatch := prospect.stopwatch) is None:
-            return True
-        if (seconds := stopwatch.device_seconds()) is None:
-            return False
-        prospect.stopwatch = None
-        if seconds > policy.DEVICE_BOUND * stopwatch.host_seconds:
-            self._refuse(prospect, Verdict.KERNELS_DOMINATE.value)
-        return not prospect.refused
 
     def _capture(self, key: Key, prospect: Prospect, values: Sequence[Any]) -> Capture | None:
         try:
@@ -213,7 +176,7 @@ class Replayer:
             return None
         counts["captures"] += 1
         _log.info("Captured %d launches.", capture.launches)
-        capture.trial = prospect.trial
+        capture.form, capture.trial = key[0], prospect.trial
         self._experience.demands.on(key[0], lambda: prospect.demand or 0)
         owner = weakref.ref(self)
         for at in set(self._roles.static).intersection(self._roles.in_place):
@@ -284,7 +247,7 @@ class Replayer:
 
     def _refuse(self, prospect: Prospect, reason: str) -> None:
         counts["refusals"] += 1
-        prospect.refused, prospect.stopwatch = True, None
+        prospect.refused = True
         _log.info("A graph is not replayed for these inputs: %s.", reason)
 
     def _give_up(self, reason: str) -> None:

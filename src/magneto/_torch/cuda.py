@@ -26,6 +26,13 @@ is_capturing = torch.cuda.is_current_stream_capturing
 empty_cache = torch.cuda.empty_cache
 
 
+def _compare_addresses(values: list[Any], addresses: list[Any], positions: list[int]) -> bool:
+    return all(address_of(values[position]) == addresses[position] for position in positions)
+
+
+lie_at = getattr(_C, "_tensors_data_ptrs_at_indices_equal", _compare_addresses)
+
+
 def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
