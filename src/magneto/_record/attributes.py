@@ -7,6 +7,7 @@ import ctypes
 import functools
 import threading
 import types
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from magneto._record import fields, lazy_imports, pure, sequences, stops, tables
@@ -20,6 +21,9 @@ from magneto._trace import effects, steps
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
+
+# One `__getattribute__`. It gives the attribute, a _Getter, or None if there is no such thing.
+Finder = Callable[["Recorder", Value, type, str], Any]
 
 CachedFunction = type(functools.cache(print))
 InstanceMethod = type(vars(ambient.InferenceGuard)["__enter__"])
@@ -66,15 +70,11 @@ def _special_getter(method: Value, obj: Value, name: str, *args: Value) -> _Gett
 
 def get(r: Recorder, obj: Value, name: str, default: Value | None = None) -> Result:
     cls = r.type_of(obj)
-    getattribute = r.lookup(cls, "__getattribute__")
-    assert getattribute is not None
-    found: Any
-    if _is_slot(getattribute.real, "__getattribute__"):
-        found = _find_natively(r, getattribute.real, obj, cls, name)
-        if found is not None and type(found) is not _Getter:
-            return found  # type: ignore[no-any-return]
-    else:
-        found = _special_getter(getattribute, obj, "__getattribute__", Constant(name))
+    if (finder := r.attribute_finders.get(id(cls))) is None:
+        finder = r.attribute_finders[id(cls)] = _finder_for(r, cls)
+    found = finder(r, obj, cls, name)
+    if found is not None and type(found) is not _Getter:
+        return found  # type: ignore[no-any-return]
     fallback = r.lookup(cls, "__getattr__")
     if found is None and fallback is not None:
         if fallback.real is modules.GETATTR and r.pin(fallback):
@@ -91,9 +91,20 @@ def get(r: Recorder, obj: Value, name: str, default: Value | None = None) -> Res
     return r.call(found.callee, found.args, {})
 
 
+def _finder_for(r: Recorder, cls: type) -> Finder:
+    """It holds for the whole segment, which cannot change a special method of a class."""
+    method = r.lookup(cls, "__getattribute__")
+    assert method is not None
+    if _is_slot(method.real, "__getattribute__"):
+        return _native_finder(method.real)
+    return lambda r, obj, cls, name: _special_getter(
+        method, obj, "__getattribute__", Constant(name)
+    )
+
+
 def get_natively(r: Recorder, method: Any, obj: Value, name: str) -> Result:
     """An explicit call of a C `__getattribute__`."""
-    found = _find_natively(r, method, obj, r.type_of(obj), name)
+    found = _native_finder(method)(r, obj, r.type_of(obj), name)
     if found is None:
         r.fail(method, obj, Constant(name))
     return _resolve(r, found)
@@ -103,23 +114,30 @@ def _resolve(r: Recorder, found: Any) -> Result:
     return r.call(found.callee, found.args, {}) if type(found) is _Getter else found  # type: ignore[no-any-return]
 
 
-def _find_natively(r: Recorder, method: Any, obj: Value, cls: type, name: str) -> Any:
+def _native_finder(method: Any) -> Finder:
     owner = method.__objclass__
     if owner is type or owner is type(ambient.InferenceGuard):  # pybind11's metaclass
-        return _find_on_class(r, obj, cls, name)
+        return _find_on_class
     if owner is super:
-        return _find_by_super(r, obj, name)
+        return _find_by_super
     if owner is types.ModuleType:
-        return _find_in_module(r, obj, cls, name)
+        return _find_in_module
     if owner is types.MethodType:
-        if r.lookup(cls, name) is None or name == "__doc__":
-            return _Getter(Constant(getattr), [method_parts(r, obj)[0], Constant(name)])
-    elif not _is_generic(method, _GET_SLOT):
-        if cls in (types.GenericAlias, types.UnionType) and name in ("__args__", "__origin__"):
-            r.pin(obj)
-            return Constant(getattr(obj.real, name)) if hasattr(obj.real, name) else None
-        raise Stop(stops.UNSUPPORTED, f"reading an attribute of a {cls.__name__}")
-    return _find_on_instance(r, obj, cls, name)
+        return _find_on_method
+    return _find_on_instance if _is_generic(method, _GET_SLOT) else _find_on_other
+
+
+def _find_on_method(r: Recorder, method: Value, cls: type, name: str) -> Any:
+    if r.lookup(cls, name) is None or name == "__doc__":
+        return _Getter(Constant(getattr), [method_parts(r, method)[0], Constant(name)])
+    return _find_on_instance(r, method, cls, name)
+
+
+def _find_on_other(r: Recorder, obj: Value, cls: type, name: str) -> Any:
+    if cls in (types.GenericAlias, types.UnionType) and name in ("__args__", "__origin__"):
+        r.pin(obj)
+        return Constant(getattr(obj.real, name)) if hasattr(obj.real, name) else None
+    raise Stop(stops.UNSUPPORTED, f"reading an attribute of a {cls.__name__}")
 
 
 def _find_on_instance(r: Recorder, obj: Value, cls: type, name: str) -> Any:
@@ -154,7 +172,7 @@ def _find_on_class(r: Recorder, obj: Value, metaclass: type, name: str) -> Any:
     return from_metaclass and _describe(r, from_metaclass, obj, metaclass)
 
 
-def _find_by_super(r: Recorder, proxy: Value, name: str) -> Any:
+def _find_by_super(r: Recorder, proxy: Value, cls: type, name: str) -> Any:
     if type(proxy) is not Made:
         raise Stop(stops.UNSUPPORTED, "a `super` object from outside")
     after, obj = proxy.args

@@ -40,6 +40,7 @@ class Recorder(Facts):
         self.outside_generators: list[Value] = []
         self.new_generators: weakref.WeakSet[generators.NewGenerator] = weakref.WeakSet()
         self.dropped_generators: list[Value] = []  # suspended in a `try`, and waiting to be closed
+        self.attribute_finders: dict[int, Any] = {}  # by the id of a class that has been guarded
         self.memo: dict[Any, Any] = {}  # for handlers, under keys of their own
         self._native_operations = hints.lessons.native_operations
 

@@ -9,7 +9,7 @@ import torch
 
 from magneto._bytecode.instructions import NULL
 from magneto._interp.frames import Frame
-from magneto._interp.standins import place_of
+from magneto._interp.standins import is_hidden
 from magneto._intrinsics import call_region
 from magneto._trace.graph import Scope
 from magneto._trace.steps import Weak
@@ -27,12 +27,15 @@ def is_library(filename: str) -> bool:
 class Note:
     """Kept on a frame until it ends or yields."""
 
+    placed = False
+    is_hidden = False
+    caller: Scope | None = None
+    latest: Scope | None = None  # its own, for as long as it stays on that line
+    module: Any = None
+    region: int | None = None
+
     def __init__(self) -> None:
         self.loops: dict[int, int] = {}  # the count of operations when each first went round
-        self.placed = False
-        self.caller: Scope | None = None
-        self.module: Any = None
-        self.region: int | None = None
 
 
 def note_of(frame: Frame[Any]) -> Note:
@@ -46,16 +49,21 @@ def current_scope(frames: list[Frame[Any]], position: int) -> Scope | None:
     first = len(frames) - 1
     while first > 0 and not note_of(frames[first]).placed:
         first -= 1
-    scope, region = note_of(frames[first]).caller, note_of(frames[first]).region
+    note = note_of(frames[first])
+    scope, region = note.caller, note.region
     for frame in frames[first:]:
-        note = note_of(frame)
+        note, code = note_of(frame), frame.routine.code
         if not note.placed:
             note.placed, note.caller, note.module = True, scope, _running_module(frame)
-            if region is None and frame.routine.code is call_region.__code__:
+            if region is None and code is call_region.__code__:
                 region = position
-            note.region = region
-        if place := place_of(frame.routine, frame.pc):
-            scope = Scope(scope, place.filename, place.name, place.line, note.module, region)
+            note.region, note.is_hidden = region, is_hidden(code)
+        if note.is_hidden:
+            continue
+        line = frame.routine.instructions[frame.pc].line
+        if note.latest is None or note.latest.line != line:
+            note.latest = Scope(scope, code.co_filename, code.co_name, line, note.module, region)
+        scope = note.latest
     return scope
 
 

@@ -22,7 +22,9 @@ class Items:
     def __init__(self, real: Any, step: steps.Step | None, values: Any = None) -> None:
         self.real = real
         self.step = step
-        self.base: Any = next(base for base in (tuple, list, deque) if isinstance(real, base))
+        self.base: Any = (
+            tuple if isinstance(real, tuple) else list if isinstance(real, list) else deque
+        )
         self.values = values  # all of them, once the length is known
         self.written = False
         if values is None:

@@ -98,7 +98,8 @@ def new_dict(r: Recorder, pairs: Iterable[tuple[Value, Value]]) -> Made:
 
 
 def model(r: Recorder, container: Value) -> Table:
-    container = r.own(container)
+    if type(container) is Input and not container.owned:
+        container = r.own(container)
     if container.content is None:
         if type(container) is Constant and type(container.real) is frozenset:
             table = Table(container.real, None)

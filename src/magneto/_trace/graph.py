@@ -147,11 +147,12 @@ class _Provenance:
     def __init__(self) -> None:
         self._known: dict[int, tuple[str, _Modules]] = {}
         self._traces: dict[tuple[str, str, int, str], str] = {}
-        self._modules: dict[int, _Modules] = {}  # by `Scope.module`, which is one for each frame
+        self._modules: dict[tuple[int, int], _Modules] = {}
+        self._outermost: _Modules = {}
 
     def of(self, scope: Scope | None) -> tuple[str, _Modules]:
         if scope is None:
-            return "", {}
+            return "", self._outermost
         if (known := self._known.get(id(scope))) is None:
             above, modules = self.of(scope.caller)
             place = above, scope.filename, scope.line, scope.function
@@ -162,11 +163,12 @@ class _Provenance:
         return known
 
     def _entering(self, outer: _Modules, module: tuple[Step | None, Weak]) -> _Modules:
-        if id(module) not in self._modules:
+        key = id(outer), id(module)
+        if key not in self._modules:
             origin, cls = module
             path = describe(origin) if origin else cls.name
-            self._modules[id(module)] = {**outer, path: (path, cls.ref())}
-        return self._modules[id(module)]
+            self._modules[key] = {**outer, path: (path, cls.ref())}
+        return self._modules[key]
 
 
 def _trace(above: str, filename: str, line: int, function: str) -> str:

@@ -32,7 +32,7 @@ from magneto._trace import checks, steps
 def attribute_name(r: Recorder, name: Value) -> str:
     if type(name.real) is not str:
         raise Stop(stops.UNSUPPORTED, "an attribute name that is not a plain string")
-    return r.pin(name)  # type: ignore[no-any-return]
+    return name.real if name.fixed else r.pin(name)  # type: ignore[no-any-return]
 
 
 @handles(getattr)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -46,6 +47,7 @@ _ELEMENTWISE = _names(
 )
 
 
+@functools.cache
 def is_elementwise(name: str) -> bool:
     """Whether its numbers have no bearing on the sizes of its result."""
     name = name.strip("_").removeprefix("foreach_")

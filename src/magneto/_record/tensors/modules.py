@@ -50,12 +50,13 @@ def _call_module(r: Recorder, module: Value, /, *args: Value, **kwargs: Value) -
 
 def _is_unhooked(r: Recorder, table: tables.Table) -> bool:
     real = table.real
-    if not all(type(real.get(name)) in modules.HOOK_TABLE_TYPES for name in modules.HOOK_TABLES):
+    hook_tables = list(map(real.get, modules.HOOK_TABLES))
+    if not set(map(type, hook_tables)).issubset(modules.HOOK_TABLE_TYPES):
         return False
     if not modules.has_no_hooks(real) or not table.written.isdisjoint(modules.CALL_ATTRIBUTES):
         return False
-    hook_tables = [*map(real.get, modules.HOOK_TABLES), *modules.global_hook_tables()]
-    if any(id(hooks) in r.objects for hooks in hook_tables):  # the segment may have changed them
+    hook_tables += modules.global_hook_tables()
+    if not r.objects.keys().isdisjoint(map(id, hook_tables)):  # the segment may have changed them
         return False
     if not r.ask(modules.has_no_global_hooks):
         return False

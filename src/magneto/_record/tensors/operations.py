@@ -169,7 +169,8 @@ class _Operands:
             tensor = inputs.inspect(r, value)
             assert tensor.node is not None
             self.tensors.append(tensor)
-            self.variance = max(self.variance, tensor.node.variance)
+            if tensor.node.variance > self.variance:
+                self.variance = tensor.node.variance
             self.known = self.known and (self._is_template() or is_known(r, tensor))
             return tensor.node
         if kind in NUMBER_TYPES:
@@ -272,7 +273,7 @@ def record(
         return apply_method(r, method, *given)
     if name in kinds.SHAPED_BY_SIZE:
         sizes.guard_result_structure(r, name, args, kwargs)
-    in_order = not any(isinstance(value.real, torch.Tensor) for value in kwargs.values())
+    in_order = not (kwargs and any(isinstance(v.real, torch.Tensor) for v in kwargs.values()))
     operands = _Operands(r, name, custom, kind == METHOD, in_order)
     node_args = [operands.convert(arg) for arg in args]
     node_kwargs = {k: operands.convert(v, k not in kinds.NEVER_VARYING) for k, v in kwargs.items()}
@@ -406,11 +407,12 @@ def _wrap_tensor(r: Recorder, outcome: _Outcome, result: torch.Tensor, node: Nod
     node.result = inputs.metadata_of(result)
     if result.is_cuda:
         r.ask(torch.cuda.current_device)
-    same = next((tensor for tensor in outcome.operands if tensor.real is result), None)
-    in_place = any(tensor is result for tensor in outcome.written)
-    # Dropout also gives back any tensor that is empty.
-    by_type = outcome.name in kinds.KEEPING_BY_TYPE and result.numel() > 0
-    if same and (in_place or node.variance == FIXED or by_type):
+    same = None
+    for operand in outcome.operands:
+        if operand.real is result:
+            same = operand
+            break
+    if same and (node.variance == FIXED or _is_always_its_operand(outcome, result)):
         assert same.node is not None
         if not outcome.has_out and not outcome.name.endswith("_"):
             node.variance = same.node.variance
@@ -424,6 +426,12 @@ def _wrap_tensor(r: Recorder, outcome: _Outcome, result: torch.Tensor, node: Nod
     if same or (node.variance != FIXED and outcome.name in kinds.KEEPING_BY_LAYOUT):
         produced.may_be_operand = same or outcome.operands[0]
     return produced
+
+
+def _is_always_its_operand(outcome: _Outcome, result: torch.Tensor) -> bool:
+    in_place = any(tensor is result for tensor in outcome.written)
+    # Dropout also gives back any tensor that is empty.
+    return in_place or (outcome.name in kinds.KEEPING_BY_TYPE and result.numel() > 0)
 
 
 def _note_known(r: Recorder, tensor: Produced) -> None:
