@@ -14,6 +14,7 @@ import magneto
 from magneto._backends import GraphInput
 from magneto._cuda_graphs import memory, trial
 from magneto._cuda_graphs.results import Results
+from magneto._tiers.contest import Contest
 from magneto._torch import cuda, cuda_exclusion
 from support import assert_same, run_python
 
@@ -243,6 +244,39 @@ def test_later_code_is_captured_by_its_second_call_and_earlier_captures_go(rig):
         x = rig.randn(size)
         assert_same(second(size, x), [work(x) + 1])
     rig.expect(captures=2 * len(sizes))
+
+
+def test_later_code_is_captured_while_the_device_is_behind(simulated):
+    x = simulated.randn(4)
+    wrap = wrapper(GraphInput(x), may_time=True)
+    for is_behind in (False, True):
+        simulated.simulated.is_behind = is_behind
+        call_often(wrap(lambda x: [work(x)]), lambda x: [work(x)], x, times=2)
+    simulated.expect(captures=2, replays=2)
+
+
+def test_kernels_do_not_lose_for_the_time_that_their_captures_take(simulated, monkeypatch):
+    class Stopwatch:
+        def __init__(self, device):
+            self.device_seconds = lambda: 0
+
+        def time(self, function, arguments):
+            captures = simulated.counts["captures"]
+            results = function(*arguments)
+            is_slow = simulated.counts["captures"] > captures
+            self.host_seconds = 100 if is_slow else 1 if function is kernels else 2
+            return results
+
+    weights, verdicts = [simulated.randn(4) for _ in range(30)], []
+    wrap = wrapper(GraphInput(weights[0], static=True))
+    recorded, kernels = (wrap(lambda x: [work(x)]) for _ in range(2))
+    for weight in weights * 2:
+        recorded(weight)
+    monkeypatch.setattr(cuda, "Stopwatch", Stopwatch)
+    contest = Contest(kernels, lambda: recorded, [], 0, verdicts.append)
+    for weight in weights * 3:
+        contest.run(weight)
+    assert set(verdicts) == {True}
 
 
 def test_code_of_a_few_kernels_is_not_replayed(rig):

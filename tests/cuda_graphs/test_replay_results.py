@@ -177,6 +177,19 @@ def test_running_statistics_are_updated_once_a_call(rig):
     rig.expect(captures=1, replays=3)
 
 
+def test_tensors_made_from_python_data(rig):
+    def fn(x):
+        made = torch.tensor([[1.0], [2.0]], device=x.device).add_(work(x).sum())
+        zeros = [torch.as_tensor(zero, device=x.device) for zero in (0.0, -0.0, 0, False)]
+        return made, 1 / zeros[0], 1 / zeros[1], zeros[2], zeros[3]
+
+    compiled = rig.compile(fn)
+    for _ in range(5):
+        x = rig.randn(4)
+        assert_same(compiled(x), fn(x))
+    rig.expect(captures=1, replays=3)
+
+
 def test_seeded_draws(rig):
     def fn(x):
         return torch.nn.functional.dropout(work(x), 0.5) + torch.randn_like(x)
@@ -338,7 +351,7 @@ def test_a_failed_capture_repeats_no_effect(rig):
     def fn(state):
         with torch.autocast(state.device.type, torch.bfloat16):
             state.add_(work(torch.rand_like(state)))
-            return state * torch.tensor([1.0, 2.0], device=state.device)
+            return state * state.new_tensor([1.0, 2.0])
 
     def run(call):
         torch.manual_seed(1)

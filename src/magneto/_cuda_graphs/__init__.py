@@ -1,5 +1,5 @@
 """Replays a graph's kernels as one CUDA graph, wherever that is safe and pays."""
 
-from magneto._cuda_graphs.runner import Run, replaying
+from magneto._cuda_graphs.runner import Run, preparations, replaying
 
-__all__ = ["Run", "replaying"]
+__all__ = ["Run", "preparations", "replaying"]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from magneto._cuda_graphs.constants import Constants
+from magneto._cuda_graphs.facts import GraphFacts
 from magneto._cuda_graphs.inputs import InputBuffers, InputRoles, stand_ins
 from magneto._cuda_graphs.memory import Charge, Pool
 from magneto._cuda_graphs.results import Results
@@ -24,7 +27,7 @@ class Capture:
     trial: Trial | None = None
 
     def __init__(
-        self, run: Run, values: Sequence[Any], roles: InputRoles, pool: Pool, is_random: bool
+        self, run: Run, values: Sequence[Any], roles: InputRoles, pool: Pool, facts: GraphFacts
     ) -> None:
         self.replays = 0
         self._pool = pool
@@ -33,7 +36,8 @@ class Capture:
         for at in roles.in_place:
             self._addresses[at] = cuda.address_of(values[at])
         self._watches: list[weakref.ref[Any]] = []
-        self._graph = pool.capture(lambda: self._run_once(run, values, roles), is_random)
+        self._constants = Constants(facts.constants) if facts.constants else None
+        self._graph = pool.capture(lambda: self._run_once(run, values, roles), facts.is_random)
         self.launches = self._graph.launches
         self.launches_to_replay = self._buffers.launches + 1 + self._results.launches
 
@@ -41,7 +45,8 @@ class Capture:
         given = stand_ins(values, roles)
         self._buffers = InputBuffers(given, roles.copied)
         versions = [cuda.version_of(given[at]) for at in roles.written]
-        outputs = run(*given)
+        with self._constants or contextlib.nullcontext():
+            outputs = run(*given)
         if any(given[at].grad_fn is not None for at in roles.written):
             raise CaptureFailed("an input gains autograd history")
         self._writes = [

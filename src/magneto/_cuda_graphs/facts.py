@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from magneto._cuda_graphs.constants import MAKERS, Constant
 from magneto._torch import ambient, cuda
 from magneto._torch.ambient import Ambient
 from magneto._trace.graph import BY_VALUES, INPUT, METHOD, Graph, Node, map_nodes
@@ -50,6 +51,7 @@ class GraphFacts(NamedTuple):
     is_random: bool = False
     attends: bool = False  # the choice of attention kernels matters
     has_own_kernels: bool = False  # which may read memory beyond a view that they are given
+    constants: tuple[Constant, ...] = ()  # the tensors that it makes on the GPU from Python data
     may_time: bool = False  # measured times may decide whether a capture is kept
     obstacle: str | None = None  # why it must never be captured
 
@@ -75,6 +77,7 @@ def graph_facts(graph: Graph, traits: GraphTraits, modes: Ambient, *, may_time: 
         is_random=traits.is_random,
         attends=any("attention" in name or "transformer" in name for name in names),
         has_own_kernels=any(cuda.is_triton_launch(node.target) for node in graph.nodes),
+        constants=tuple(_constants(graph, gpus[0])),
         may_time=may_time and not modes.deterministic,
     )
 
@@ -104,6 +107,13 @@ def _obstacles(graph: Graph, traits: GraphTraits, gpu: torch.device) -> Iterator
         if name in ("to", "cuda", "copy") and on_host.intersection(operands):
             if any(value is True for value in (*node.args, *node.kwargs.values())):
                 yield f"{name} may copy from pinned memory"
+
+
+def _constants(graph: Graph, gpu: torch.device) -> Iterator[Constant]:
+    for node in graph.nodes:
+        if node.target in MAKERS and not _operands(node):
+            if any(device == gpu and all(shape) for device, shape in _tensors(node.result)):
+                yield Constant(node.target, node.args, node.kwargs)
 
 
 def _is_repeatable(node: Node, name: str) -> bool:

@@ -30,8 +30,13 @@ _log = logging.getLogger("magneto.cuda_graphs")
 Form = tuple[Any, ...]  # the stream, the settings, and what a capture fixes about the inputs
 Key = tuple[Form, tuple[int, ...]]  # with the addresses of the inputs that are read in place
 
-# For the whole process: "captures", "replays", "failures" and "refusals".
+# For the whole process: "captures", "replays", "failures", "refusals" and "preparations".
 counts: collections.Counter[str] = collections.Counter()
+
+
+def preparations() -> int:
+    """Rises during any call that prepares or tests a capture, so is slower than later ones."""
+    return counts["preparations"]
 
 
 def replaying(
@@ -133,19 +138,24 @@ class Replayer:
             moving.append(self._short_lived.pop())
         if self._copy_from_now(moving) or early > 1:
             return None
+        earlier_demand = self._experience.demands.get(hash(key[0]))
         if prospect.demand is None:
-            prospect.demand = self._experience.demands.get(hash(key[0]))
+            prospect.demand = earlier_demand
         if not prospect.is_rehearsed():
             return prospect
-        if early > 0 or (kernels_dominate := prospect.kernels_dominate()) is None:
+        if early > 0:
             return None
+        kernels_dominate = earlier_demand is None and prospect.kernels_dominate()
         if kernels_dominate:
             self._refuse(prospect, Verdict.KERNELS_DOMINATE.value)
+        elif kernels_dominate is None:
+            counts["preparations"] += 1
         elif not cuda_capture.would_disturb_others(self._facts.is_random):
             return self._capture(key, prospect, values)
         return None
 
     def _rehearse(self, prospect: Prospect, values: Sequence[Any]) -> Sequence[Any]:
+        counts["preparations"] += 1
         outputs = prospect.rehearse(self._run, values)
         written = [values[at] for at in self._roles.written]
         if any(getattr(each, "grad_fn", None) is not None for each in (*outputs, *written)):
@@ -155,6 +165,7 @@ class Replayer:
         return outputs
 
     def _capture(self, key: Key, prospect: Prospect, values: Sequence[Any]) -> Capture | None:
+        counts["preparations"] += 1
         try:
             capture = self._capture_if_it_pays(key[0][0], prospect, values)
         except cuda_capture.CaptureFailed as error:
@@ -193,7 +204,7 @@ class Replayer:
         if not is_full and demand < self._excessive_demand:
             pool = gpu.pool(stream, demand, room)
             before = pool.nbytes
-            capture = Capture(self._run, values, self._roles, pool, self._facts.is_random)
+            capture = Capture(self._run, values, self._roles, pool, self._facts)
             if prospect.trial is None and capture.launches <= capture.launches_to_replay:
                 self._refuse(prospect, Verdict.TOO_SMALL.value)
                 return None
@@ -207,6 +218,7 @@ class Replayer:
     def _try(
         self, form: Form, capture: Capture, trial: Trial, values: Sequence[Any]
     ) -> Sequence[Any]:
+        counts["preparations"] += 1
         if trial.wants_plain_run():
             results = trial.time(self._run, values)
         else:

@@ -75,7 +75,11 @@ class Contest:
         if turn < 0:
             return contender(*args)
         stopwatch = _HostStopwatch() if self._gpu is None else cuda.Stopwatch(self._gpu)
+        prepared = self._preparations()
         results: Sequence[Any] = stopwatch.time(contender, args)
+        if prepared != self._preparations():  # a CUDA graph is not yet at its final speed
+            self._of_kernels = None
+            return results
         lap = _Lap(stopwatch, [args[index] for index in self._sizes])
         if not is_challenge:
             self._of_kernels = lap
@@ -83,6 +87,13 @@ class Contest:
             self._pairs.append((self._of_kernels, lap))
         self._score_finished_pairs()
         return results
+
+    def _preparations(self) -> int:
+        if self._gpu is None:
+            return 0
+        from magneto._cuda_graphs import preparations
+
+        return preparations()
 
     def _score_finished_pairs(self) -> None:
         while True:
