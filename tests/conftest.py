@@ -9,6 +9,7 @@ import tempfile
 import pytest
 
 import magneto
+from magneto._store import upkeep
 
 # A fault that Magneto would survive with a warning must fail the test.
 os.environ["MAGNETO_STRICT"] = "1"
@@ -32,5 +33,7 @@ def pytest_runtest_setup(item):
 def fresh_magneto():
     if "magneto._runtime" in sys.modules:
         magneto.reset()
+        sys.modules["magneto._runtime.persistence"].flush()
+    upkeep.clear("index")  # so that no child process finds another test's traces
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(0)

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def reset(fn: Callable[..., Any] | None = None) -> None:
     """Forgets the traces and counts of `fn`, or of everything. The next call records again.
 
-    `fn` is a result of `compile`, or a callable that was passed to it.
+    `fn` is a result of `compile`, or a callable that was passed to it. The disk cache stays as it
+    is, but this process loads no more from it for what it has already called.
     """
     if fn is None:
         loading.runtime().reset_all()
@@ -51,8 +52,10 @@ def wait() -> None:
     On a terminal it shows its progress.
     """
     if "magneto._runtime" in sys.modules:
+        from magneto._runtime import persistence
         from magneto._tiers import wait_for_kernels
 
+        persistence.flush()
         wait_for_kernels()
 
 

@@ -27,6 +27,7 @@ from magneto._trace import checks, steps
 from magneto._trace.checks import ABSENT, mro_of, namespace_of
 from magneto._trace.hints import Hints
 from magneto._trace.naming import describe, path_of
+from magneto._trace.premises import Premises
 from magneto._trace.steps import Guard, Step, Weak
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class Facts:
     def __init__(self, hints: Hints) -> None:
         self.hints = hints
         self.on_pin: Callable[[Any, Input], None] | None = None
+        self.premises = Premises()
         self.checks: list[Step] = []
         self.draws: list[Step] = []
         self.effects: list[Effect] = []

@@ -77,6 +77,8 @@ def leaves(r: Recorder, value: Value) -> Iterator[Value]:
     kind = type(value.real)
     parts: Sequence[Value]
     if type(value) is Constant:
+        if kind is frozenset:
+            tables.note_order(r, value.real)
         return
     if kind in SEQUENCE_TYPES:
         parts = sequences.values(r, value)
@@ -110,6 +112,8 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
                 kind = type(operand.real).__name__
                 raise Stop(stops.UNSUPPORTED, f"{name_of(function)} of a {kind}")
             unfixed += [leaf for leaf in leaves(r, operand) if not leaf.fixed]
+        elif type(operand.real) is frozenset:
+            tables.note_order(r, operand.real)
     varying = [leaf for leaf in unfixed if r.is_varying(leaf)]
     unguardable = [leaf for leaf in varying if type(leaf) in (Late, Drawn)]
     if unguardable and (

@@ -209,6 +209,7 @@ class _Session:
             positions=recording.positions,
             reason=recording.reason,
             has_overrides=r.modes.has_overrides,
+            premises=r.premises,
         )
 
     def _frame_operand(self, builder: Builder, depth: int, slots: list[Value]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import os
 import types
 import weakref
 from collections import OrderedDict
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 
 _IDENTITY_HASHES = (object.__hash__, torch.Tensor.__hash__)
 _ALWAYS_PINNED = C_METHOD_TYPES | {types.BuiltinFunctionType, types.MethodWrapperType}
+_SETS = (set, frozenset)
+_SET_POLYFILLS = os.path.join("_record", "polyfills", "sets.py")
 _LOWEST_ADDRESS = 1 << 16
 
 
@@ -168,7 +171,7 @@ def admit(r: Recorder, key: Value) -> Any:
             except CustomKey:
                 raise CustomKey(key) from None
         elif by_c and hasher.real is frozenset.__hash__:
-            keys(r, model(r, key))
+            keys(r, model(r, key), in_order=False)
         elif by_c and hasher.real in _IDENTITY_HASHES:
             r.pin(hasher)
             r.tell_apart(key)
@@ -195,7 +198,7 @@ def find(r: Recorder, table: Table, key: Value) -> Value | None:
         operand = real if type(real) is str else r.entry_operand(key)
     except NotAtEntry:
         if isinstance(real, (tuple, frozenset)) or table.has_real(real):
-            keys(r, table)
+            keys(r, table, in_order=False)
             return find(r, table, table.key(real)) if table.has_real(real) else None
         return None  # it did not exist when the container came in
     return _read(r, table, real, operand)
@@ -221,10 +224,19 @@ def _read(r: Recorder, table: Table, key: Any, operand: Any) -> Value | None:
     return found
 
 
-def keys(r: Recorder, table: Table) -> list[Value]:
+def keys(r: Recorder, table: Table, in_order: bool = True) -> list[Value]:
     if not table.complete:
         _guard_keys(r, table)
+    if table.base in _SETS and in_order and (table.step is None or table.written):
+        # The operations on sets give another set or a truth value, whatever the order.
+        if not r.frames or not r.frames[-1].routine.code.co_filename.endswith(_SET_POLYFILLS):
+            note_order(r, table.real)
     return list(map(table.key, table.real_keys()))
+
+
+def note_order(r: Recorder, members: Any) -> None:
+    if (set if isinstance(members, set) else frozenset).__len__(members) > 1:
+        r.premises.note_order(members)
 
 
 def entries(r: Recorder, table: Table) -> list[tuple[Value, Value]]:
@@ -265,7 +277,7 @@ def _guard_keys(r: Recorder, table: Table) -> None:
 
 def length(r: Recorder, table: Table) -> Value:
     if table.complete or table.written:
-        return Constant(len(keys(r, table)))
+        return Constant(len(keys(r, table, in_order=False)))
     table.measured = True
     found = r.read(table.base.__len__(table.real), steps.CALL, table.base.__len__, table.step)
     found.typed = True
@@ -276,7 +288,7 @@ def is_empty(r: Recorder, table: Table) -> bool:
     if any(table.values.values()):
         return False
     if table.complete or table.written or type(table.real) is not table.base:
-        return not keys(r, table)
+        return not keys(r, table, in_order=False)
     r.guard(steps.TRUE if table.real else steps.FALSE, table.step)
     table.measured, table.complete = True, not table.real
     return not table.real

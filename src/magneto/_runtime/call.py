@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from magneto._bytecode.instructions import NULL
 from magneto._errors import report_fault
 from magneto._interp.standins import raise_unchanged
-from magneto._runtime import limits, misses
+from magneto._runtime import limits, misses, persistence, restoring
 from magneto._runtime.program import Counts, Program, Replay, Site
 from magneto._runtime.progress import Finished, Progress, unwind
 from magneto._torch import ambient
@@ -20,7 +20,9 @@ class Call(Progress):
     first: Replay | None = None  # the segment that it began with
     missed: Replay | None = None  # one that has just been tried
     failure: tuple[Replay, BaseException] | None = None  # one that has just raised
-    recorded_at: frozenset[Site] = frozenset()
+    has_recorded = False
+    visited: frozenset[Site] = frozenset()  # where it has recorded or loaded a segment
+    _loaded: Replay | None = None  # from disk, and about to be tried
     _idle = 0  # segments since the last graph
 
     def __init__(self, program: Program, counts: Counts, frames: tuple[Any, ...]) -> None:
@@ -33,6 +35,8 @@ class Call(Progress):
             result, error = self._run_to_end()
         except BaseException as interrupt:
             result, error = NULL, interrupt
+        if self.visited:
+            persistence.note_end_of_call()
         if error is not NULL and not isinstance(error, Exception) and type(error) is not SystemExit:
             # Interpreted, the `__enter__` and `__exit__` of a mode are slow enough to be hit.
             ambient.restore(ambient.Ambient(*modes[0]))
@@ -93,7 +97,7 @@ class Call(Progress):
             return self._miss(ambient.current())
         self.stand_at(replay.leave, replay.segment.positions, outcome)
         del outcome
-        self.missed = None
+        self.missed = self._loaded = None
         if previous:
             previous.successor = replay
         elif site is self.program.entry:
@@ -151,14 +155,29 @@ class Call(Progress):
         if ambient.Ambient(*now).intercepted:
             self.counts.native_calls += site is self.program.entry
             self.finish_natively(*self.take_arrival())
-        is_first_visit = site not in self.recorded_at
+        is_first_visit = site not in self.visited
         if not misses.may_record(self, self.counts, is_first_visit):
             self._hand_back_site()
             return None
-        self.counts.recordings += not self.recorded_at
+        self.visited |= {site}
+        has_loaded = self._loads(now)
         self.counts.recordings_at[site] += is_first_visit
-        self.recorded_at |= {site}
+        if has_loaded:
+            return None
+        self.counts.recordings += not self.has_recorded
+        self.has_recorded = True
         leave, reason, replay = misses.record(self, self.counts)
         if site is self.program.entry:
             self.first = replay
         return self._go_on(leave, reason, replay)
+
+    def _loads(self, now: tuple[Any, ...]) -> bool:
+        """Whether the site has gained a segment from disk. If that misses too, the call records."""
+        try:
+            self._loaded = None if self._loaded else misses.load(self, self.counts, now)
+        except restoring.NotYet:
+            pass
+        else:
+            return self._loaded is not None
+        self.counts.native_calls += self.site is self.program.entry
+        self.finish_natively(*self.take_arrival())

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from magneto._bytecode.instructions import NULL
+from magneto._runtime import shelves
 from magneto._runtime.call import Call
 from magneto._runtime.program import Counts, Program, Replay, Settings, Site, root
 from magneto._stats import Stats
@@ -32,8 +33,8 @@ def _family(target: Any) -> Any:
 class Dispatcher:
     def __init__(self, target: Any, settings: Settings) -> None:
         key = settings.backend.key, settings.fullgraph, settings.dynamic
-        shared = _programs.setdefault(_family(target), {})
-        self.program = shared.get(key) or shared.setdefault(key, Program(settings))
+        shared = _programs.setdefault(family := _family(target), {})
+        self.program = shared.get(key) or shared.setdefault(key, Program(settings, family))
         self.counts = Counts()
         self._last: Replay | None = None
         self._last_site: Site | None = None
@@ -90,6 +91,7 @@ def reset_all() -> None:
             program.clear()
     _programs.clear()
     drop_queued()
+    shelves.forget_all()
     _retired[0] = Stats()
 
 

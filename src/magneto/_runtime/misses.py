@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import linecache
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from magneto._backends import NeedsConcreteValues
+from magneto._backends import GraphInput, NeedsConcreteValues
 from magneto._bytecode.instructions import NULL
 from magneto._errors import GraphBreakError, report_fault, warn_once
-from magneto._runtime import limits
+from magneto._runtime import limits, persistence, restoring
 from magneto._runtime.generalising import learn_from_miss
 from magneto._runtime.graphs import GraphRunner, graph_key
 from magneto._runtime.program import Counts, Program, Replay, Site
 from magneto._runtime.progress import Finished, Progress, finish, unwind
 from magneto._tiers import start_worker
-from magneto._trace.segment import Break, Leave
+from magneto._trace.segment import Break, Leave, Segment
 
 if TYPE_CHECKING:
     from magneto._record.session import Recording
@@ -66,6 +66,19 @@ def _compare(call: Progress) -> list[str]:
         return []
 
 
+def load(call: Progress, counts: Counts, now: tuple[Any, ...]) -> Replay | None:
+    """Publishes a segment from disk that fits the call, if there is one."""
+    found = restoring.find(call, now)
+    if found is None:
+        return None
+    segment, examples = found
+    call.site.recordings += 1
+    if segment.reason and segment.reason.kind == "limit":
+        _warn_at(call.program, segment.reason)
+    counts.graph_breaks += segment.reason is not None
+    return _publish(call.program, call.site, counts, segment, examples)
+
+
 def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay | None]:
     """Runs the next segment while recording it, and leaves the call standing at its end."""
     if call.program.settings.backend.inductor_settings is not None:
@@ -91,7 +104,13 @@ def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay 
     if recording.reason and recording.reason.kind == "limit":
         _warn_at(call.program, recording.reason)
     counts.graph_breaks += recording.reason is not None
-    return recording.leave, recording.reason, _publish(call.program, site, counts, recording)
+    replay = None
+    if recording.fault:
+        _give_up(site, "Magneto failed to make a trace", recording.fault)
+    elif segment := recording.segment:
+        replay = _publish(call.program, site, counts, segment, recording.examples)
+        persistence.keep(call.program, site, segment if replay else None, recording.examples)
+    return recording.leave, recording.reason, replay
 
 
 def _abandon(call: Progress, recording: Recording) -> NoReturn:
@@ -138,16 +157,13 @@ def _explanation(reason: Break) -> str:
     )
 
 
-def _publish(program: Program, site: Site, counts: Counts, recording: Recording) -> Replay | None:
-    segment = recording.segment
+def _publish(
+    program: Program, site: Site, counts: Counts, segment: Segment, examples: list[GraphInput]
+) -> Replay | None:
     try:
-        if recording.fault:
-            raise recording.fault
-        key = graph_key(segment, recording.examples) if segment and segment.graph else None
+        key = graph_key(segment, examples) if segment.graph else None
     except Exception as fault:
         _give_up(site, "Magneto failed to make a trace", fault)
-        return None
-    if segment is None:
         return None
     runner = program.graphs.get(key)
     if segment.graph and runner is None:
@@ -155,7 +171,7 @@ def _publish(program: Program, site: Site, counts: Counts, recording: Recording)
         counts.graphs += 1
         may_refuse = not (site.hints.concrete or site.hints.fullgraph)
         try:
-            runner.compile(program.settings.backend, recording.examples, may_refuse)
+            runner.compile(program.settings.backend, examples, may_refuse)
         except NeedsConcreteValues:
             site.hints.concrete = True
             return None

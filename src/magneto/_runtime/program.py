@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from magneto._backends import Backend
 from magneto._bytecode.decode import decode
 from magneto._guards import Replayer, modes
 from magneto._interp.frames import Position
 from magneto._interp.standins import place_of
+from magneto._runtime.shelves import shelf_of
 from magneto._stats import Stats
 from magneto._trace.hints import Hints, Lessons
 from magneto._trace.segment import Arrival, Segment
+
+if TYPE_CHECKING:
+    from magneto._runtime.restoring import Candidates
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,8 @@ class Site:
         self.arrival = arrival
         self.hints = hints
         self.replays: tuple[Replay, ...] = ()  # newest first; replaced whole, for other threads
-        self.recordings = 0
+        self.stored: Candidates | None = None
+        self.recordings = 0  # with the segments that came from disk
         self.is_native = False
         self.is_full = False  # the user has been told that misses here run natively
         places = (place_of(position.routine, position.pc) for position in positions)
@@ -82,11 +87,16 @@ class Counts:
 
 
 class Program:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, family: Any) -> None:
         self.settings = settings
-        self.clear()
+        self.shelf = shelf_of(family, settings)
+        self._start()
 
     def clear(self) -> None:
+        self.shelf.forget()
+        self._start()
+
+    def _start(self) -> None:
         self.lessons = Lessons()
         self.sites: dict[Any, Site] = {}
         self.graphs: dict[Hashable, Any] = {}  # identical graphs are compiled once

@@ -203,3 +203,8 @@ def dispatched(dispatch: Any, cls: type) -> Any:
 
 def fit_64_bits(*numbers: int) -> bool:
     return max(map(abs, numbers), default=0) < 1 << 63
+
+
+def printed(question: Any, /, *args: Any) -> str:
+    """An answer that is not a scalar, in a form that can be guarded."""
+    return repr(question(*args))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from magneto._interp.frames import Position
 from magneto._torch.ambient import Ambient
 from magneto._trace.graph import Graph
+from magneto._trace.premises import Premises
 from magneto._trace.steps import Step, used_by
 
 
@@ -70,6 +71,7 @@ class Segment:
     positions: tuple[Position, ...]  # of the frames that it leaves behind
     reason: Break | None
     has_overrides: bool  # `__torch_function__` was traced through, so must not run again
+    premises: Premises
 
     @property
     def inputs(self) -> list[Step]:

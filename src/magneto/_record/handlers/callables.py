@@ -69,6 +69,8 @@ def _c_method(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> 
             if not issubclass(r.type_of(args[1]), (int, float, complex, str, bytes, slice)):
                 if owner not in (str, bytes) or name not in _TAKE_ANY_OPERAND:
                     return NOT_IMPLEMENTED
+        if name == "__hash__":
+            r.premises.note_hash(args[0].real)
         if owner is re.Pattern and name in ("match", "search", "fullmatch"):
             return _match(r, method, args, kwargs)
         if name in _READING_TEXT and owner is str and not pure.is_plain(args[0].real):

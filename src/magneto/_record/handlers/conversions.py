@@ -89,6 +89,7 @@ def _range(r: Recorder, /, *bounds: Value) -> Result:
 @handles(hash)
 def _hash(r: Recorder, obj: Value, /) -> Result:
     if pure.is_plain(obj.real):
+        r.premises.note_hash(obj.real)
         return r.compute(hash, obj)
     method = r.lookup(r.type_of(obj), "__hash__")
     if method is None or r.is_object(method, None):

@@ -11,13 +11,12 @@ import torch
 
 from magneto._backends import GraphInput
 from magneto._record import stops
-from magneto._record.libraries import borrowed_memory
 from magneto._record.scopes import current_scope
 from magneto._record.stops import Stop
 from magneto._record.tensors.inputs import DrawnTensor, TensorInput
 from magneto._record.tensors.promises import DynamicSizes
 from magneto._record.values import Input, Late, Value
-from magneto._torch import ambient, tensors
+from magneto._torch import ambient, borrowed_memory, tensors
 from magneto._torch.ambient import Ambient
 from magneto._trace import checks, effects, steps
 from magneto._trace.graph import (

@@ -28,6 +28,8 @@ class TensorInput:
         self.requires_grad, self.is_leaf = real.requires_grad, real.is_leaf
         self.example = torch.Tensor.detach(real)  # as it is now, whatever is done to it later
         self.marks = {} if self.is_parameter else marks.marks_of(real)
+        if self.marks:
+            r.premises.marks[value.step] = self.marks
         varying = frozenset() if self.is_parameter else self._varying_dims(r, real)
         r.guard(steps.TENSOR_IS, value.step, tensors.TensorSpec.of(real, varying))
         if varying:

@@ -18,6 +18,7 @@ from magneto._record.tensors import inputs
 from magneto._record.values import NONE, SINGLETON_TYPES, Constant, Made, Result, Value, boolean
 from magneto._torch import ambient
 from magneto._torch.ambient import OverridesState
+from magneto._trace import checks
 
 SINGLETON_TYPES.update((OverridesState, SDPBackend))
 
@@ -68,22 +69,12 @@ def _setting(function: Any) -> None:
         plain = [pure.literal(r, arg) for arg in args]
         try:
             if not pure.is_scalar(answer := function(*plain)):
-                return Constant(r.ask(_Printed(function), *plain) and answer)
+                return Constant(r.ask(checks.printed, function, *plain) and answer)
         except Exception:
             raise Stop(stops.RAISES, name_of(function)) from None
         return Constant(r.ask(function, *plain))
 
     handles(function)(handler)
-
-
-class _Printed:
-    """Gives an answer that is not a scalar in a form that can be guarded."""
-
-    def __init__(self, function: Any) -> None:
-        self._function = function
-
-    def __call__(self, *args: Any) -> str:
-        return repr(self._function(*args))
 
 
 for _function in ambient.SETTING_GETTERS:

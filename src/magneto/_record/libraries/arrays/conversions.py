@@ -11,7 +11,7 @@ import torch
 
 from magneto._bytecode.instructions import NULL
 from magneto._record import pure, sequences, stops
-from magneto._record.libraries.arrays import host, replay
+from magneto._record.libraries.arrays import host
 from magneto._record.libraries.arrays.host import Arguments, Keywords, Traits
 from magneto._record.libraries.arrays.values import GraphArray, Phase, tensor_under
 from magneto._record.recorder import Recorder
@@ -19,6 +19,7 @@ from magneto._record.stops import Abandon, Stop
 from magneto._record.tensors import inputs, operations
 from magneto._record.values import Constant, Input, Value
 from magneto._torch import tensors
+from magneto._trace import arrays as replay
 from magneto._trace import steps
 from magneto._trace.graph import FUNCTION, METHOD
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from magneto._record import pure, sequences, stops
-from magneto._record.libraries.arrays import conversions, host, replay
+from magneto._record.libraries.arrays import conversions, host
 from magneto._record.libraries.arrays.host import Arguments, Keywords, Traits
 from magneto._record.libraries.arrays.values import (
     SCALAR_TYPES,
@@ -28,6 +28,7 @@ from magneto._record.stops import Stop
 from magneto._record.tensors import sizes
 from magneto._record.values import FALSE, NONE, Constant, Late, Made, Value, reals
 from magneto._torch import tensors
+from magneto._trace import arrays as replay
 
 # With half precision, or unsigned ints, the two libraries take different routes.
 _DTYPES = {

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from magneto._record import limits, pure, sequences, stops
-from magneto._record.libraries.arrays import replay, sharing
+from magneto._record.libraries.arrays import sharing
 from magneto._record.libraries.arrays.values import (
     SCALAR_TYPES,
     HostArray,
@@ -22,6 +22,7 @@ from magneto._record.libraries.arrays.values import (
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Stop
 from magneto._record.values import NUMBER_TYPES, Constant, Drawn, Input, Late, Value
+from magneto._trace import arrays as replay
 from magneto._trace import steps
 from magneto._trace.naming import path_of
 from magneto._trace.steps import Step

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from magneto._record import stops
-from magneto._record.libraries.arrays import replay
 from magneto._record.libraries.arrays.values import HostArray, Sharing
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Stop
 from magneto._record.tensors.inputs import DrawnTensor, TensorInput
 from magneto._torch import tensors
+from magneto._trace import arrays as replay
 from magneto._trace import steps
 
 _Source = TensorInput | DrawnTensor

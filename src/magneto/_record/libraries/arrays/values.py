@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from magneto._record.libraries.arrays import replay
 from magneto._record.values import Drawn, Late, Made, Value
+from magneto._trace import arrays as replay
 from magneto._trace import steps
 from magneto._trace.steps import Step
 

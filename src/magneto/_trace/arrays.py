@@ -65,6 +65,9 @@ class Table:
     def __call__(self) -> Array:
         return self._array.copy(order="K")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self._array,)
+
 
 def memory_of(data: Array | torch.Tensor) -> tuple[int, int]:
     """The range of addresses that it lies in."""

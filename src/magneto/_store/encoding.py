@@ -1,0 +1,260 @@
+"""Turns a segment into bytes, or finds that another process could not safely use it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import io
+import os
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from magneto._bytecode.decode import decode
+from magneto._bytecode.instructions import Routine
+from magneto._interp.frames import Position
+from magneto._interp.standins import Place, is_hidden
+from magneto._store import layout
+from magneto._store.environment import gpu_key
+from magneto._store.fingerprints import Unsavable, module_name
+from magneto._store.references import References
+from magneto._torch.tensors import TensorSpec
+from magneto._trace import steps
+from magneto._trace.checks import mro_of, namespace_of
+from magneto._trace.graph import Node, Scope
+from magneto._trace.premises import Premises
+from magneto._trace.segment import Break, Segment
+from magneto._trace.steps import Guard, Name, Step, Weak
+
+_PROTOCOL = 5
+_LITERALS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_VALUES = _LITERALS | {tuple, list, slice, range, frozenset, type(...), type(NotImplemented)}
+_VALUES |= {torch.Size, torch.device, torch.finfo, torch.iinfo, weakref.ref, Node, Name}
+_VALUES |= {types.GenericAlias, types.UnionType}
+# For each expression, the operands that it takes as the very objects that they are.
+_BY_IDENTITY = {steps.IS: (0, 1), steps.IS_NOT: (0, 1), steps.NAMESPACE: (0,)}
+_STORED_APART = ("checks", "premises")
+
+
+class _File(NamedTuple):
+    """A file name, which is taken from the code as the new process has it."""
+
+    name: str
+
+
+def encode(segment: Segment, site: Sequence[Position], extras: Any) -> bytes:
+    """`extras` is plain data that comes back with the segment. Raises Unsavable."""
+    data = pickle.dumps(_Encoder(segment, site).encode(extras), _PROTOCOL)
+    if b"<code object " in data:
+        raise Unsavable("it holds the address of some code as text")
+    return data
+
+
+class _Encoder:
+    def __init__(self, segment: Segment, site: Sequence[Position]) -> None:
+        self.segment = segment
+        self.references = References()
+        self.checks = {step: index for index, step in enumerate(segment.needed_checks)}
+        self.devices: set[torch.device] = set()
+        self.files: dict[str, types.CodeType] = {}
+        self._uses: list[tuple[int, bool]] = []
+        self._site = [position.routine.code for position in site]
+        self._pool: list[tuple[int, Any]] = []
+        self._slots: dict[Any, int] = {}
+        guarded = (step.args[1] for step in self.checks if step.expression == steps.IS)
+        codes = [*self._site, *(each for each in guarded if type(each) is types.CodeType)]
+        for code in {id(code): code for code in codes}.values():
+            self.references.note_code(code)
+            self.files.setdefault(code.co_filename, code)
+
+    def encode(self, extras: Any) -> layout.Stored:
+        segment, codes, premises = self.segment, self.references.codes, self.segment.premises
+        hash_of_witness = _hash_of_witness(premises)
+        site = [self.refer(code, is_found=True) for code in self._site]
+        checks = self._encode_checks()
+        names = (each.name for each in dataclasses.fields(segment))
+        fields = {name: getattr(segment, name) for name in names if name not in _STORED_APART}
+        chosen = [(at, self._marked(options)) for at, options in segment.traits.specialize_on]
+        fields["traits"] = segment.traits._replace(specialize_on=())
+        # In the order of their making, so that pickling never recurses far.
+        graph = segment.graph
+        ordered = segment.draws, segment.undo, graph and graph.nodes, segment.effects
+        rest = self._pickled((ordered, fields, chosen, extras))
+        filenames = {}
+        if any("co_filename" in code.co_names or "co_filename" in code.co_consts for code in codes):
+            filenames = {self.refer(c): c.co_filename for c in codes if not is_hidden(c)}
+        self.references.check_order(self._uses)
+        gpus = gpu_key(self.devices) if torch.cuda.is_initialized() else {}
+        marks = {self.checks[s]: layout.without_predicates(m) for s, m in premises.marks.items()}
+        parts = self.references.table, site, self._pool, checks, rest
+        return layout.Stored(*parts, gpus, filenames, hash_of_witness, marks, segment.has_overrides)
+
+    def refer(self, obj: Any, is_found: bool = False) -> int:
+        index = self.references.index(obj)
+        self._uses.append((index, is_found))
+        return index
+
+    def _marked(self, options: tuple[Any, ...]) -> tuple[int, int]:
+        """The check that reads the tensor whose mark has these options, and the dimension."""
+        return next(
+            (self.checks[step], dim)
+            for step, marks in self.segment.premises.marks.items()
+            for dim, mark in marks.items()
+            if mark.specialize_on is options
+        )
+
+    def _encode_checks(self) -> list[layout.Check]:
+        numbers, slots = self.checks, self._slots
+        encoded: list[layout.Check] = []
+        for step in numbers:
+            expression, operands = step.expression, []
+            # An operand is the same for every step, but for one that takes it by identity.
+            is_usual = expression not in _BY_IDENTITY and expression != steps.TRUE
+            for position, arg in enumerate(step.args):
+                if type(arg) is Step:
+                    operands.append(numbers[arg])
+                elif is_usual and (slot := slots.get(id(arg))):
+                    operands.append(slot)
+                else:
+                    operands.append(self._slot(step, position, arg))
+            is_guard = type(step) is Guard
+            encoded.append(
+                (is_guard, expression, operands, step.required, step.keywords, step.label)
+            )
+        return encoded
+
+    def _slot(self, step: Step, position: int, operand: Any) -> int:
+        kind, expression = type(operand), step.expression
+        is_itself = position in _BY_IDENTITY.get(expression, ())
+        is_itself |= expression == steps.TRUE and kind is list  # the recorder has adopted it
+        is_itself |= expression == steps.CALL and step.args[0] is id
+        is_found = position == 1 and expression in layout.FINDING
+        entry: tuple[int, Any]
+        if is_itself and kind is not Weak and is_value(operand) and not _is_unique(operand):
+            return self._pooled((layout.REFERENCE, self.refer(operand)))
+        if slot := self._slots.get(id(operand)):
+            return slot
+        if kind is Weak:
+            entry = layout.WEAK_REFERENCE, self.refer(_alive(operand.ref), is_found)
+        elif kind is Name:
+            entry = layout.NAME, str(operand)
+        elif kind in _LITERALS or (kind is list and {*map(type, operand)} <= {str}):
+            entry = layout.LITERAL, operand
+        elif not is_value(operand):
+            entry = layout.REFERENCE, self.refer(operand, is_found)
+        elif kind is TensorSpec and operand in self._slots:
+            return self._slots[operand]
+        else:
+            entry = layout.PICKLED, self._pickled(operand)
+        slot = self._slots[id(operand)] = self._pooled(entry)
+        if kind is TensorSpec:
+            self._slots[operand] = slot
+        return slot
+
+    def _pooled(self, entry: tuple[int, Any]) -> int:
+        is_shared = entry[0] != layout.LITERAL  # 1, 1.0 and True are equal
+        if not (slot := self._slots.get(entry) if is_shared else None):
+            self._pool.append(entry)
+            slot = -len(self._pool)
+            if is_shared:
+                self._slots[entry] = slot
+        return slot
+
+    def _pickled(self, value: Any) -> bytes:
+        buffer = io.BytesIO()
+        _Pickler(buffer, self).dump(value)
+        return buffer.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    """Copies values, and points to everything else."""
+
+    def __init__(self, buffer: io.BytesIO, encoder: _Encoder) -> None:
+        super().__init__(buffer, _PROTOCOL)
+        self._encoder = encoder
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind, encoder = type(obj), self._encoder
+        if kind is Node or kind is torch.Size or obj is layout.pointer:
+            return NotImplemented
+        if kind is Step or kind is Guard:
+            if (index := encoder.checks.get(obj)) is not None:
+                return layout.pointer, (layout.CHECK, index)
+            args = tuple([_Itself(arg) if self._is_shared(arg) else arg for arg in obj.args])
+            fields = obj.expression, args, obj.required, obj.keywords, obj.label
+            return layout.new_step, (kind is Guard, *fields)
+        if kind in (Scope, Place, Break) and obj.filename in encoder.files:
+            return kind, tuple(obj._replace(filename=_File(obj.filename)))
+        if kind is _File:
+            return layout.pointer, (layout.FILE, encoder.refer(encoder.files[obj.name]))
+        if kind is Weak:
+            return layout.pointer, (layout.WEAK_REFERENCE, encoder.refer(_alive(obj.ref)))
+        if kind is Routine:
+            return decode, (obj.code,)
+        if kind is weakref.ref:
+            return weakref.ref, (_alive(obj),)
+        if kind in (torch.finfo, torch.iinfo):
+            return kind, (getattr(torch, obj.dtype),)
+        if kind is torch.device:
+            encoder.devices.add(obj)
+        if kind is _Itself:
+            obj = obj.target
+        elif is_value(obj):
+            return NotImplemented
+        return layout.pointer, (layout.REFERENCE, encoder.refer(obj))
+
+    def _is_shared(self, operand: Any) -> bool:
+        """Whether the program could tell a copy, which `pickle` would make without asking."""
+        kind = type(operand)
+        if kind is tuple or kind is frozenset:
+            return bool(operand) and self._encoder.references.is_constant_of_code(operand)
+        return kind is dict or kind is set or kind is bytearray
+
+
+class _Itself(NamedTuple):
+    target: Any
+
+
+def is_value(obj: Any) -> bool:
+    """Whether a copy is as good as the object."""
+    kind = type(obj)
+    if kind in _VALUES:
+        return True
+    if issubclass(kind, (type, enum.Enum)):
+        return False
+    package = module_name(kind).partition(".")[0]
+    if package == "numpy":  # an array only ever comes from the program's constants
+        return any(base.__name__ in ("generic", "dtype", "ndarray") for base in mro_of(kind))
+    if package != "magneto":
+        return False
+    own = namespace_of(kind)
+    return issubclass(kind, tuple) or "__dataclass_fields__" in own or "__reduce__" in own
+
+
+def _alive(ref: Any) -> Any:
+    if (target := ref()) is None:
+        raise Unsavable("a class that it was recorded for is gone")
+    return target
+
+
+def _is_unique(obj: Any) -> bool:
+    """Whether every process has just one object of this value."""
+    kind = type(obj)
+    if kind is int:
+        return bool(-5 <= obj <= 256)
+    return kind is bool or any(obj is each for each in (None, ..., NotImplemented, (), "", b""))
+
+
+def _hash_of_witness(premises: Premises) -> int | None:
+    if premises.addresses:
+        raise Unsavable("it depends on the addresses of objects, through their hashes")
+    if not premises.hash_seed:
+        return None
+    if sys.flags.ignore_environment or os.environ.get("PYTHONHASHSEED", "") in ("", "random"):
+        raise Unsavable("it depends on the hashes of strings, and PYTHONHASHSEED is not set")
+    return hash(layout.HASH_WITNESS)

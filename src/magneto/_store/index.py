@@ -1,0 +1,112 @@
+"""For one program: which segments are on disk, and which sizes and numbers have varied."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from magneto._store import folder
+from magneto._store.fingerprints import fingerprint
+
+if TYPE_CHECKING:
+    from magneto._interp.frames import Position
+    from magneto._trace.segment import Arrival
+
+KIND, SEGMENT_KIND = "index", "traces"
+MAX_AGE = 32  # processes that recorded something else for the program, and never used this
+MAX_ROWS = 256  # at one site
+MAX_HISTORIES = 4096
+
+
+class Row(NamedTuple):
+    """One stored segment."""
+
+    digest: str
+    ambient: str
+    age: int = 0
+
+
+class History(NamedTuple):
+    """Of one site. Values are named as in `Hints`."""
+
+    varying_values: frozenset[str]
+    varying_dims: dict[str, frozenset[int]]
+
+    def joined(self, other: History) -> History:
+        dims = dict(self.varying_dims)
+        for path, more in other.varying_dims.items():
+            dims[path] = dims.get(path, frozenset()) | more
+        return History(self.varying_values | other.varying_values, dims)
+
+
+@dataclass
+class Index:
+    # By site. Those of the latest process come first, in the order in which it needed them.
+    rows: dict[str, list[Row]] = field(default_factory=dict)
+    # By script and site, since unrelated scripts give their models the same names.
+    histories: dict[tuple[str, str], History] = field(default_factory=dict)
+
+    def add(self, newer: Index) -> None:
+        for site, new in newer.rows.items():
+            rows: dict[str, Row] = {}
+            for row in (*new, *self.rows.get(site, ())):
+                rows.setdefault(row.digest, row)
+            self.rows[site] = list(rows.values())[:MAX_ROWS]
+        for key, history in newer.histories.items():
+            self.histories[key] = self.histories.pop(key, history).joined(history)
+        for key in list(self.histories)[:-MAX_HISTORIES]:
+            del self.histories[key]
+
+    def age(self, unused: Container[str]) -> None:
+        for site, rows in list(self.rows.items()):
+            aged = (row._replace(age=row.age + (row.digest in unused)) for row in rows)
+            self.rows[site] = [row for row in aged if row.age <= MAX_AGE]
+            if not self.rows[site]:
+                del self.rows[site]
+
+    def digests(self) -> set[str]:
+        return {row.digest for rows in self.rows.values() for row in rows}
+
+
+def site_key(positions: Sequence[Position], arrival: Arrival) -> str:
+
+    parts = [(fingerprint(each.routine.code), each.pc, each.empty) for each in positions]
+    return hashlib.sha256(repr((parts, arrival.name)).encode()).hexdigest()[:32]
+
+
+def read_index(program: str) -> Index:
+    return _parsed(folder.read(KIND, program))
+
+
+def read_segment(program: str, digest: str) -> bytes | None:
+    return folder.read(SEGMENT_KIND, f"{program} {digest}")
+
+
+def write_segment(program: str, site: str, data: bytes) -> str | None:
+    digest = hashlib.sha256(site.encode() + data).hexdigest()[:32]
+    return digest if folder.write(SEGMENT_KIND, f"{program} {digest}", data) else None
+
+
+def update(program: str, newer: Index, unused: Container[str]) -> None:
+    """Merges with whatever other processes have written meanwhile."""
+    with folder.locked():
+        index = read_index(program)
+        before = index.digests()
+        index.add(newer)
+        index.age(unused)
+        if folder.write(KIND, program, pickle.dumps(index)):
+            for digest in before - index.digests():
+                folder.remove(SEGMENT_KIND, f"{program} {digest}")
+
+
+def merged(older: bytes | None, newer: bytes) -> bytes:
+    index = _parsed(older)
+    index.add(_parsed(newer))
+    return pickle.dumps(index)
+
+
+def _parsed(data: bytes | None) -> Index:
+    return Index() if data is None else pickle.loads(data)
