@@ -24,7 +24,7 @@ from magneto._record.values import (
     Value,
 )
 from magneto._trace import checks, steps
-from magneto._trace.checks import ABSENT, mro_of, namespace_of
+from magneto._trace.checks import ABSENT, C_METHOD_TYPES, mro_of, namespace_of, unbound_method
 from magneto._trace.hints import Hints
 from magneto._trace.naming import describe, path_of
 from magneto._trace.premises import Premises
@@ -36,9 +36,6 @@ if TYPE_CHECKING:
 
 _IMMUTABLE_TYPE = 1 << 8
 _flags_of = type.__dict__["__flags__"].__get__
-C_METHOD_TYPES = frozenset(
-    {types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType}
-)
 _PINNED_TYPES = C_METHOD_TYPES | {types.GetSetDescriptorType}
 _VARIABLE_TYPES = (int, float, str)
 
@@ -55,21 +52,6 @@ class Effect(NamedTuple):
 
 def is_immutable_class(cls: type) -> bool:
     return bool(_flags_of(cls) & _IMMUTABLE_TYPE)
-
-
-def unbound_method(function: Any) -> Any:
-    """The descriptor that a bound C method came from, or None if it is a plain C function."""
-    owner, name = function.__self__, function.__name__
-    for cls in (*(mro_of(owner) if issubclass(type(owner), type) else ()), *mro_of(type(owner))):
-        found = namespace_of(cls).get(name)
-        if type(found) in C_METHOD_TYPES:
-            by_class = type(found) is types.ClassMethodDescriptorType
-            try:
-                if function == (found.__get__(None, owner) if by_class else found.__get__(owner)):
-                    return found
-            except TypeError:
-                continue
-    return None
 
 
 class Facts:

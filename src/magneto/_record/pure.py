@@ -27,7 +27,7 @@ from magneto._record.values import (
     Made,
     Value,
 )
-from magneto._trace import steps
+from magneto._trace import checks, steps
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -137,7 +137,7 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
         if all(is_immutable(operand.real) for operand in operands):
             # A string can be a template or a pattern, and so bring about any kind of error.
             has_text = any(type(leaf.real) is str for leaf in varying)
-            callee = (_or_unreadable, function) if has_text else (function,)
+            callee = (checks.or_unreadable, function) if has_text else (function,)
             found = r.read(real, steps.CALL, *callee, *map(r.entry_operand, operands))
             found.step.keywords, found.varies = tuple(kwargs), True
             found.formula = () if kwargs else (function, *args)
@@ -146,13 +146,6 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
     for leaf in varying:
         r.pin(leaf)
     return fresh(r, real, function)
-
-
-def _or_unreadable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except Exception as error:
-        raise LookupError from error
 
 
 def is_immutable(real: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import torch
@@ -13,15 +12,6 @@ from magneto._interp.standins import is_hidden
 from magneto._intrinsics import call_region
 from magneto._trace.graph import Scope
 from magneto._trace.steps import Weak
-
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep, "<frozen"
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-
-
-def is_library(filename: str) -> bool:
-    """Whether a message should rather point at the line that called this code."""
-    installed = f"{os.sep}site-packages{os.sep}" in filename
-    return filename.startswith(_TORCH) or (filename.startswith(_STANDARD_LIBRARY) and not installed)
 
 
 class Note:

@@ -15,12 +15,12 @@ from magneto._interp.standins import place_of
 from magneto._record import aliasing, generators, handlers, snapshots, stops
 from magneto._record.escape import Builder
 from magneto._record.recorder import Recorder
-from magneto._record.scopes import is_library
 from magneto._record.stops import Abandon, Leaving, Reason, Stop
 from magneto._record.values import Value
 from magneto._torch import tensors
 from magneto._trace import steps
 from magneto._trace.hints import Hints
+from magneto._trace.origins import is_library
 from magneto._trace.segment import Arrival, Break, Leave, Segment
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from magneto._backends import GraphInput, NeedsConcreteValues
 from magneto._bytecode.instructions import NULL
+from magneto._collector import collecting_seldom
 from magneto._errors import GraphBreakError, report_fault, warn_once
 from magneto._runtime import limits, persistence, restoring
 from magneto._runtime.generalising import learn_from_miss
@@ -68,7 +69,8 @@ def _compare(call: Progress) -> list[str]:
 
 def load(call: Progress, counts: Counts, now: tuple[Any, ...]) -> Replay | None:
     """Publishes a segment from disk that fits the call, if there is one."""
-    found = restoring.find(call, now)
+    with collecting_seldom():
+        found = restoring.find(call, now)
     if found is None:
         return None
     segment, examples = found
@@ -76,7 +78,10 @@ def load(call: Progress, counts: Counts, now: tuple[Any, ...]) -> Replay | None:
     if segment.reason and segment.reason.kind == "limit":
         _warn_at(call.program, segment.reason)
     counts.graph_breaks += segment.reason is not None
-    return _publish(call.program, call.site, counts, segment, examples)
+    replay = _publish(call.program, call.site, counts, segment, examples)
+    if replay:
+        replay.put_off_learning()
+    return replay
 
 
 def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay | None]:

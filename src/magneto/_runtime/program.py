@@ -14,8 +14,13 @@ from magneto._interp.frames import Position
 from magneto._interp.standins import place_of
 from magneto._runtime.shelves import shelf_of
 from magneto._stats import Stats
+from magneto._trace import steps
+from magneto._trace.checks import MISS
+from magneto._trace.evaluate import evaluate
 from magneto._trace.hints import Hints, Lessons
 from magneto._trace.segment import Arrival, Segment
+from magneto._trace.source import GuardFailed, build_replay
+from magneto._trace.steps import Recall
 
 if TYPE_CHECKING:
     from magneto._runtime.restoring import Candidates
@@ -44,6 +49,24 @@ class Replay(Replayer):
         self.has_graph = graph is not None
         self.successor: Replay | None = None  # what ran next, last time
         self._next_site: Site | None = None
+
+    def put_off_learning(self) -> None:
+        """Its first run is the caller's first result, which should not wait for snapshots."""
+        self.run = self._run_once
+
+    def _run_once(self, frames: Any, result: Any) -> Any:
+        self.run = self._learn
+        try:
+            if (values := evaluate(self.segment, frames, result)) is None:
+                return MISS
+            used = self.segment.used([])
+            known = {step: value for step, value in values.items() if step in used}
+            recall = Recall(steps.CALL, (list, [*known.values()]), True)
+            recall.gives = [*known]
+            run = build_replay(self.segment, [recall], graph=self._graph)
+        except BaseException as error:
+            raise GuardFailed from error
+        return run(frames, result)
 
     def next_site(self, program: Program) -> Site:
         """Where the result of its native call goes."""

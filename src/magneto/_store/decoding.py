@@ -19,7 +19,7 @@ from magneto._store.fingerprints import title
 from magneto._store.references import Mismatch, Pairing
 from magneto._torch import marks, tensors
 from magneto._trace import checks, steps
-from magneto._trace.evaluate import function_of
+from magneto._trace.evaluate import functions_for
 from magneto._trace.naming import describe
 from magneto._trace.premises import Premises
 from magneto._trace.segment import Segment
@@ -78,7 +78,7 @@ class _Decoder:
         )
 
     def _run_checks(self, frames: Any, result: Any) -> None:
-        values, operands = self._values, self._operands
+        values, operands, functions = self._values, self._operands, functions_for(frames, result)
         for index, check in enumerate(self._stored.checks):
             is_guard, expression, slots, required, keywords, label = check
             for slot in slots:
@@ -92,12 +92,8 @@ class _Decoder:
                     count = len(keywords)
                     named = dict(zip(keywords, args[-count:], strict=True))
                     value = args[0](*args[1:-count], **named)
-                elif expression == steps.FRAME:
-                    value = frames[args[0]]
-                elif expression == steps.RESULT:
-                    value = result
                 else:
-                    value = function_of(expression)(*args)
+                    value = functions[expression](*args)
             except KeyError as missing:
                 if args[0] is checks.cached_result or args[0] is sys.modules:
                     raise self._unsettled(f"{describe(operands[index])} is not there yet") from None
@@ -117,7 +113,7 @@ class _Decoder:
     def _load_operand(self, slot: int, guard: str, slots: Sequence[int]) -> None:
         tag, content = self._stored.pool[~slot]
         if tag == layout.LITERAL:
-            value = operand = sys.intern(content) if type(content) is str else content
+            value = operand = sys.intern(content) if _is_word(content) else content
         elif tag == layout.NAME:
             value = operand = Name(content)
         elif tag == layout.PICKLED:
@@ -158,10 +154,17 @@ class _Decoder:
     def _pointed_to(self, tag: int, index: int) -> Any:
         if tag == layout.CHECK:
             return self._operands[index]
+        if tag == layout.CLASS_OF_CHECK:
+            return Weak(type(self._values[index]))
         obj = self._pairing.get(index)
         if tag == layout.WEAK_REFERENCE:
             return self._weak.get(index) or self._weak.setdefault(index, Weak(obj))
         return obj.co_filename if tag == layout.FILE else obj
+
+
+def _is_word(literal: Any) -> bool:
+    """A single character is unique already, and need not be the interned one."""
+    return type(literal) is str and len(literal) > 1
 
 
 class _Unpickler(pickle.Unpickler):

@@ -25,11 +25,11 @@ from magneto._store.fingerprints import Unsavable, module_name
 from magneto._store.references import References
 from magneto._torch.tensors import TensorSpec
 from magneto._trace import steps
-from magneto._trace.checks import mro_of, namespace_of
+from magneto._trace.checks import differs, mro_of, namespace_of
 from magneto._trace.graph import Node, Scope
 from magneto._trace.premises import Premises
 from magneto._trace.segment import Break, Segment
-from magneto._trace.steps import Guard, Name, Step, Weak
+from magneto._trace.steps import Guard, Name, Step, Weak, used_by
 
 _PROTOCOL = 5
 _LITERALS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -41,10 +41,9 @@ _BY_IDENTITY = {steps.IS: (0, 1), steps.IS_NOT: (0, 1), steps.NAMESPACE: (0,)}
 _STORED_APART = ("checks", "premises")
 
 
-class _File(NamedTuple):
-    """A file name, which is taken from the code as the new process has it."""
-
-    name: str
+class _Pointer(NamedTuple):
+    tag: int
+    target: Any
 
 
 def encode(segment: Segment, site: Sequence[Position], extras: Any) -> bytes:
@@ -59,9 +58,9 @@ class _Encoder:
     def __init__(self, segment: Segment, site: Sequence[Position]) -> None:
         self.segment = segment
         self.references = References()
-        self.checks = {step: index for index, step in enumerate(segment.needed_checks)}
+        self.checks = {step: index for index, step in enumerate(_stored_checks(segment))}
         self.devices: set[torch.device] = set()
-        self.files: dict[str, types.CodeType] = {}
+        self.files: dict[str, _Pointer] = {}  # names are taken from the new process's code
         self._uses: list[tuple[int, bool]] = []
         self._site = [position.routine.code for position in site]
         self._pool: list[tuple[int, Any]] = []
@@ -70,7 +69,7 @@ class _Encoder:
         codes = [*self._site, *(each for each in guarded if type(each) is types.CodeType)]
         for code in {id(code): code for code in codes}.values():
             self.references.note_code(code)
-            self.files.setdefault(code.co_filename, code)
+            self.files.setdefault(code.co_filename, _Pointer(layout.FILE, code))
 
     def encode(self, extras: Any) -> layout.Stored:
         segment, codes, premises = self.segment, self.references.codes, self.segment.premises
@@ -112,6 +111,8 @@ class _Encoder:
         numbers, slots = self.checks, self._slots
         encoded: list[layout.Check] = []
         for step in numbers:
+            if step.expression == steps.IS_NOT and type(step.args[1]) in (str, int, bytes):
+                step = self._by_value(step)
             expression, operands = step.expression, []
             # An operand is the same for every step, but for one that takes it by identity.
             is_usual = expression not in _BY_IDENTITY and expression != steps.TRUE
@@ -127,6 +128,13 @@ class _Encoder:
                 (is_guard, expression, operands, step.required, step.keywords, step.label)
             )
         return encoded
+
+    def _by_value(self, guard: Step) -> Step:
+        """A stricter guard, if no other process could find the very object that it rules out."""
+        literal = guard.args[1]
+        if _is_unique(literal) or self.references.is_constant_of_code(literal):
+            return guard
+        return Guard(steps.CALL, (differs, *guard.args), True)
 
     def _slot(self, step: Step, position: int, operand: Any) -> int:
         kind, expression = type(operand), step.expression
@@ -177,6 +185,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, buffer: io.BytesIO, encoder: _Encoder) -> None:
         super().__init__(buffer, _PROTOCOL)
         self._encoder = encoder
+        self._modules: dict[int, tuple[Step, _Pointer]] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         kind, encoder = type(obj), self._encoder
@@ -185,13 +194,18 @@ class _Pickler(pickle.Pickler):
         if kind is Step or kind is Guard:
             if (index := encoder.checks.get(obj)) is not None:
                 return layout.pointer, (layout.CHECK, index)
-            args = tuple([_Itself(arg) if self._is_shared(arg) else arg for arg in obj.args])
+            args = tuple(map(self._operand, obj.args))
             fields = obj.expression, args, obj.required, obj.keywords, obj.label
             return layout.new_step, (kind is Guard, *fields)
-        if kind in (Scope, Place, Break) and obj.filename in encoder.files:
-            return kind, tuple(obj._replace(filename=_File(obj.filename)))
-        if kind is _File:
-            return layout.pointer, (layout.FILE, encoder.refer(encoder.files[obj.name]))
+        if kind is Scope:
+            caller, filename, function, line, module, *more = obj
+            file = encoder.files.get(filename, filename)
+            return kind, (caller, file, function, line, module and self._module(module), *more)
+        if kind is Place or kind is Break:
+            return kind, tuple(obj._replace(filename=encoder.files.get(obj.filename, obj.filename)))
+        if kind is _Pointer:
+            is_check = obj.tag == layout.CLASS_OF_CHECK
+            return layout.pointer, (obj.tag, obj.target if is_check else encoder.refer(obj.target))
         if kind is Weak:
             return layout.pointer, (layout.WEAK_REFERENCE, encoder.refer(_alive(obj.ref)))
         if kind is Routine:
@@ -202,22 +216,41 @@ class _Pickler(pickle.Pickler):
             return kind, (getattr(torch, obj.dtype),)
         if kind is torch.device:
             encoder.devices.add(obj)
-        if kind is _Itself:
-            obj = obj.target
-        elif is_value(obj):
+        if is_value(obj):
             return NotImplemented
         return layout.pointer, (layout.REFERENCE, encoder.refer(obj))
 
-    def _is_shared(self, operand: Any) -> bool:
-        """Whether the program could tell a copy, which `pickle` would make without asking."""
+    def _operand(self, operand: Any) -> Any:
+        """`pickle` copies containers without asking, and the program could tell for these."""
         kind = type(operand)
         if kind is tuple or kind is frozenset:
-            return bool(operand) and self._encoder.references.is_constant_of_code(operand)
-        return kind is dict or kind is set or kind is bytearray
+            is_shared = bool(operand) and self._encoder.references.is_constant_of_code(operand)
+        else:
+            is_shared = kind is dict or kind is set or kind is bytearray
+        return _Pointer(layout.REFERENCE, operand) if is_shared else operand
+
+    def _module(self, module: tuple[Step | None, Weak]) -> Any:
+        """No guard need have looked at its class."""
+        origin = module[0]
+        if origin is None or (index := self._encoder.checks.get(origin)) is None:
+            return module
+        if index not in self._modules:
+            self._modules[index] = origin, _Pointer(layout.CLASS_OF_CHECK, index)
+        return self._modules[index]
 
 
-class _Itself(NamedTuple):
-    target: Any
+def _stored_checks(segment: Segment) -> list[Step]:
+    """Those that a replay needs, and those that read the modules which scopes name."""
+    scopes: dict[int, Scope] = {}
+    for node in segment.graph.nodes if segment.graph else ():
+        scope = node.scope
+        while scope and id(scope) not in scopes:
+            scopes[id(scope)], scope = scope, scope.caller
+    origins = {scope.module[0] for scope in scopes.values() if scope.module} - {None}
+    if origins <= {*segment.needed_checks}:
+        return segment.needed_checks
+    used = used_by(segment.checks, roots=[*origins, *segment.needed_checks])
+    return [step for step in segment.checks if step.required or step in used]
 
 
 def is_value(obj: Any) -> bool:
@@ -247,6 +280,8 @@ def _is_unique(obj: Any) -> bool:
     kind = type(obj)
     if kind is int:
         return bool(-5 <= obj <= 256)
+    if kind is str and len(obj) == 1:
+        return obj is chr(ord(obj))
     return kind is bool or any(obj is each for each in (None, ..., NotImplemented, (), "", b""))
 
 

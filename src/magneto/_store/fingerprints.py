@@ -23,6 +23,7 @@ _OWN_VERSIONS = ("numpy", "einops")  # the others' are part of the environment
 _IMMUTABLE, _HEAP_TYPE = 1 << 8, 1 << 9
 _CLASS_FIELDS = ("__name__", "__basicsize__", "__itemsize__", "__dictoffset__", "__weakrefoffset__")
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_METHOD_TYPES = (classmethod, staticmethod, types.MethodType)
 _CachedFunction: Any = type(functools.cache(len))
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
@@ -46,6 +47,14 @@ def is_class(obj: Any) -> bool:
 
 def class_field(cls: type, name: str) -> Any:
     return type.__dict__[name].__get__(cls)
+
+
+def is_immutable(cls: type) -> bool:
+    return bool(class_field(cls, "__flags__") & _IMMUTABLE)
+
+
+def is_cython_function(obj: Any) -> bool:
+    return bool(class_field(type(obj), "__name__") == "cython_function_or_method")
 
 
 def module_name(cls: type) -> str:
@@ -96,13 +105,15 @@ def _facts(obj: Any) -> Any:
     if kind in C_FUNCTION_TYPES:
         module = getattr(obj, "__module__", None)
         return obj.__name__, _sketch(module), title(obj.__self__), _version(module)
+    if is_cython_function(obj):
+        return obj.__qualname__, _version(obj.__globals__.get("__name__"))
     if kind is types.ModuleType:
         return _sketch(vars(obj).get("__name__"))
     if kind is re.Pattern:
         return obj.pattern, obj.flags
     if kind is _CachedFunction:
         return fingerprint(obj.__wrapped__)
-    if kind in (classmethod, staticmethod, types.MethodType) or kind.__name__ == "instancemethod":
+    if kind in _METHOD_TYPES or title(kind) == "builtins.instancemethod":
         return fingerprint(obj.__func__)
     if kind in _ATOMS or kind in (tuple, frozenset):
         return _constant(obj)
@@ -175,9 +186,9 @@ def _member_facts(member: Any) -> Any:
 
 def _instance_facts(obj: Any) -> Any:
     module = module_name(type(obj))
-    if not is_known_package(module) and not module.startswith(("_cython", "pybind11")):
+    if not is_known_package(module) and not module.startswith("pybind11"):
         raise Unsavable(f"it holds {title(obj)}")
-    prints_itself = module.startswith(("torch", "numpy", "typing", "_cython"))
+    prints_itself = module.startswith(("torch", "numpy", "typing"))
     return _ADDRESS.sub("", repr(obj)) if prints_itself else None, _version(module)
 
 

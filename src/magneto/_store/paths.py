@@ -15,7 +15,7 @@ import torch
 
 from magneto._interp.standins import is_hidden
 from magneto._store import fingerprints
-from magneto._store.fingerprints import is_class, is_known_package, module_name
+from magneto._store.fingerprints import is_class, is_immutable, is_known_package, module_name, title
 from magneto._torch import dispatch
 from magneto._trace.checks import mro_of, namespace_of
 
@@ -41,6 +41,14 @@ def _field(obj: Any, name: str) -> Any:
     return getattr(obj, name)
 
 
+def _subclass_in_c(base: type, name: str) -> type:
+    subclasses: list[type] = type.__subclasses__(base)
+    named = zip(subclasses, map(type.__dict__["__name__"].__get__, subclasses), strict=True)
+    alike = [cls for cls, own in named if name.endswith(own)]
+    [found] = [cls for cls in alike if is_immutable(cls) and title(cls) == name]
+    return found
+
+
 MOVES: dict[str, Callable[[Any, Any], Any]] = {
     "name": lambda owner, name: _names_in(owner)[name],
     "names": lambda owner, _: _names_in(owner),
@@ -48,6 +56,7 @@ MOVES: dict[str, Callable[[Any, Any], Any]] = {
     "member": lambda cls, name: namespace_of(cls)["_member_map_"][name],
     "constant": lambda code, index: code.co_consts[index],
     "base": lambda cls, index: mro_of(cls)[index],
+    "subclass": _subclass_in_c,
     "type": lambda obj, _: type(obj),
     "pattern": lambda _, source: re.compile(*source),
 }
@@ -55,8 +64,8 @@ MOVES: dict[str, Callable[[Any, Any], Any]] = {
 
 def module_named(name: str) -> Any:
     """Only Magneto's own are imported: importing any other is the program's to do."""
-    if name.startswith("magneto._record."):  # its modules expect to be imported in this order
-        importlib.import_module("magneto._record.session")
+    if name.startswith("magneto._record.") and ".polyfills." not in name:
+        importlib.import_module("magneto._record.session")  # they import each other in this order
     return importlib.import_module(name) if name.startswith("magneto.") else sys.modules[name]
 
 
@@ -72,7 +81,7 @@ def path_to(obj: Any) -> Path | None:
             start = sys.modules[path.start] if type(path.start) is str else path.start
             if follow(start, path.moves) is obj:
                 return path
-        except (LookupError, AttributeError):
+        except (LookupError, AttributeError, ValueError):
             continue
     return None
 
@@ -93,6 +102,9 @@ def _guesses(obj: Any) -> Iterator[Path]:
     if is_class(obj):
         home = module_name(obj)
         yield from _dotted(home, fingerprints.class_field(obj, "__qualname__"))
+        if is_immutable(obj) and is_known_package(home):  # such as the class of a dict's keys
+            yield from _holders(obj, Path("types", ()), types)
+            yield Path(fingerprints.class_field(obj, "__base__"), (("subclass", title(obj)),))
     elif issubclass(kind, enum.Enum):
         yield Path(kind, (("member", vars(obj).get("_name_")),))
         return
@@ -113,6 +125,10 @@ def _guesses(obj: Any) -> Iterator[Path]:
             yield Path(obj.__self__, (("name", obj.__name__),))
         yield from _dotted(obj.__module__, obj.__name__)
         home = obj.__module__ or home
+    elif fingerprints.is_cython_function(obj):
+        if is_known_package(home := obj.__globals__.get("__name__")):
+            yield from _dotted(home, obj.__qualname__)
+        return
     elif kind is re.Pattern:
         yield Path("re", (("pattern", (obj.pattern, obj.flags)),))
         return
@@ -127,7 +143,7 @@ def _guesses(obj: Any) -> Iterator[Path]:
         return
     elif issubclass(kind, (list, set, torch.Tensor, torch.nn.Module)):
         return
-    if is_known_package(home) or home.startswith(("_cython", "pybind11")):
+    if is_known_package(home) or home.startswith("pybind11"):
         yield from _search(obj, home)
 
 

@@ -284,3 +284,12 @@ def with_history_named(tensor: torch.Tensor, name: str | None) -> torch.Tensor:
     Renamed._backward_cls.__name__ = name
     with torch.enable_grad():
         return Renamed.apply(leaf)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def has_plain_strides(tensor: torch.Tensor) -> bool:
+    expected = 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if stride != expected:
+            return False
+        expected *= size
+    return expected > 0

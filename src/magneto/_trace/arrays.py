@@ -89,3 +89,16 @@ def are_apart(array: Array, /, *others: Array | torch.Tensor) -> bool:
 
 def scalar_of(tensor: torch.Tensor) -> Any:
     return tensor.numpy()[()]
+
+
+def state_of(generator: Any) -> Any:
+    if type(generator) is np.random.RandomState:
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if type(generator) is np.random.RandomState:
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state

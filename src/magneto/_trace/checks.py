@@ -5,20 +5,24 @@ from __future__ import annotations
 import functools
 import gc
 import struct
+import types
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
-from types import MemberDescriptorType
 from typing import Any, Generic, cast
 
 from magneto._bytecode.instructions import Marker
 
 MISS = Marker("MISS")
 ABSENT = Marker("ABSENT")
+NO_ATTRIBUTE = object()  # for the traced `hasattr`; a stored trace finds it without the recorder
 
 # What a read raises when the thing is no longer there, or a computation on values that were read.
 Unreadable = (LookupError, AttributeError, ArithmeticError, ValueError)
 
+C_METHOD_TYPES = frozenset(
+    {types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType}
+)
 _IMMUTABLE = 1 << 8
 mro_of = type.__dict__["__mro__"].__get__
 namespace_of = type.__dict__["__dict__"].__get__
@@ -52,6 +56,10 @@ def same_value(value: Any, literal: Any) -> bool:
     if hasattr(kind, "tobytes"):
         return bool(value.dtype == literal.dtype and value.tobytes() == literal.tobytes())
     return bool(value == literal)
+
+
+def differs(value: Any, literal: Any) -> bool:
+    return not same_value(value, literal)
 
 
 def distinct(*objects: Any) -> bool:
@@ -187,7 +195,7 @@ def slot_names(cls: type) -> tuple[str, ...] | None:
             names += [
                 name
                 for name, member in namespace.items()
-                if type(member) is MemberDescriptorType and member.__objclass__ is base
+                if type(member) is types.MemberDescriptorType and member.__objclass__ is base
             ]
     declared = namespace_of(cls).get("__slotnames__")  # usually the cache of `copyreg`
     return tuple(declared if type(declared) is list else names)
@@ -208,3 +216,25 @@ def fit_64_bits(*numbers: int) -> bool:
 def printed(question: Any, /, *args: Any) -> str:
     """An answer that is not a scalar, in a form that can be guarded."""
     return repr(question(*args))
+
+
+def unbound_method(function: Any) -> Any:
+    """The descriptor that a bound C method came from, or None if it is a plain C function."""
+    owner, name = function.__self__, function.__name__
+    for cls in (*(mro_of(owner) if issubclass(type(owner), type) else ()), *mro_of(type(owner))):
+        found = namespace_of(cls).get(name)
+        if type(found) in C_METHOD_TYPES:
+            by_class = type(found) is types.ClassMethodDescriptorType
+            try:
+                if function == (found.__get__(None, owner) if by_class else found.__get__(owner)):
+                    return found
+            except TypeError:
+                continue
+    return None
+
+
+def or_unreadable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        raise LookupError from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -81,3 +82,8 @@ def as_subclass(tensor: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
 def float_tensor(value: float) -> torch.Tensor:
     """How a float that varies gets into a graph."""
     return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+
+
+def shuffled(generator: random.Random, items: tuple[Any, ...]) -> list[Any]:
+    random.Random.shuffle(generator, result := list(items))
+    return result

@@ -27,7 +27,7 @@ def evaluate(
     `tolerates` is given each guard that fails and its first operand, and may let it pass.
     """
     values: Values = {}
-    functions = _Functions({steps.FRAME: lambda depth: frames[depth], steps.RESULT: lambda: result})
+    functions = functions_for(frames, result)
     with tensors.no_overrides() if segment.has_overrides else contextlib.nullcontext():
         try:
             for step in segment.needed_checks:
@@ -45,6 +45,10 @@ def evaluate(
         except checks.Unreadable:
             return None
     return values
+
+
+def functions_for(frames: Any, result: Any) -> dict[str, Callable[..., Any]]:
+    return _Functions({steps.FRAME: lambda depth: frames[depth], steps.RESULT: lambda: result})
 
 
 def operands_of(step: Step, values: Values) -> list[Any]:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import logging
-import os
 import sys
-import types
 import warnings
 from typing import Any
 
@@ -16,10 +13,10 @@ from magneto._record.handlers.conversions import printable
 from magneto._record.handlers.primitives import namespace
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
-from magneto._record.scopes import is_library
 from magneto._record.stops import Stop, Thrown, name_of
 from magneto._record.values import NONE, Constant, Input, Value, reals
 from magneto._trace import checks, steps
+from magneto._trace.origins import is_stream
 
 Keywords = dict[str, Value]
 # The guards would ask a logger before the segment's own stores to these.
@@ -52,20 +49,6 @@ def defer(
     return NONE
 
 
-def _is_stream(file: Any) -> bool:
-    """Any other `write` is the program's own, and may change what the program reads next."""
-    write = checks.inherited(type(file), "write")
-    if not issubclass(type(file), io.IOBase):
-        return False
-    if type(write) is types.FunctionType:  # as a notebook's is
-        return _is_installed(write.__code__.co_filename)
-    return type(write) is types.MethodDescriptorType
-
-
-def _is_installed(filename: str) -> bool:
-    return is_library(filename) or f"-packages{os.sep}" in filename
-
-
 def _standard_output(r: Recorder) -> Value:
     return tables.find_name(r, tables.model(r, r.adopt(vars(sys))), "stdout") or NONE
 
@@ -75,12 +58,12 @@ def _print(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
     file = kwargs.get("file", NONE)
     if r.is_object(file, None):
         file = _standard_output(r)
-    if not _is_stream(file.real) or type(file) not in (Constant, Input):
+    if not is_stream(file.real) or type(file) not in (Constant, Input):
         raise Stop(stops.UNKNOWN_CALL, "the `write` method of this file")
     for name in kwargs.keys() - {"file"}:
         pure.literal(r, kwargs[name])
     copies = printable(r, args)
-    r.guard(steps.CALL, _is_stream, r.entry_operand(file))
+    r.guard(steps.CALL, is_stream, r.entry_operand(file))
     return defer(r, print, list(args), copies, kwargs, 0)
 
 

@@ -10,7 +10,7 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop, name_of
 from magneto._record.values import NONE, Constant, Drawn, Input, Late, Result, Value
-from magneto._trace import steps
+from magneto._trace import effects, steps
 from magneto._trace.steps import Step
 
 _NUMBERS = """random getrandbits uniform randint randrange gauss normalvariate triangular
@@ -104,17 +104,12 @@ for _function in (random.Random.choice, random.Random.choices, random.Random.sam
     _register(_function, chooses=True)
 
 
-def _shuffled(generator: random.Random, items: tuple[Any, ...]) -> list[Any]:
-    random.Random.shuffle(generator, result := list(items))
-    return result
-
-
 @handles(random.Random.shuffle)
 def _shuffle(r: Recorder, generator: Value, items: Value, /) -> Result:
     owner = _outside(r, generator, random.Random.shuffle)
     if r.type_of(items) is not list:
         raise Stop(stops.UNKNOWN_CALL, "shuffling anything but a list")
-    drawn = _items(r, _draw(r, _shuffled, owner, [_population(r, items)], {}))
+    drawn = _items(r, _draw(r, effects.shuffled, owner, [_population(r, items)], {}))
     r.call(Constant(list.__setitem__), [items, Constant(slice(None)), drawn], {})
     return NONE
 

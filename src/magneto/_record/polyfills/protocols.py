@@ -14,8 +14,8 @@ from magneto._bytecode.primitives import (
     type_name,
 )
 from magneto._interp import generators
+from magneto._trace.checks import NO_ATTRIBUTE
 
-_MISSING = object()
 _CLOSE_GIVES_RESULT = sys.version_info >= (3, 13)
 
 
@@ -79,7 +79,7 @@ def attribute_or(obj: Any, name: str, default: Any) -> Any:
 
 
 def has_attribute(obj: Any, name: str) -> bool:
-    return getattr(obj, name, _MISSING) is not _MISSING
+    return getattr(obj, name, NO_ATTRIBUTE) is not NO_ATTRIBUTE
 
 
 def apply_itemgetter(obj: Any, keys: tuple[Any, ...]) -> Any:

@@ -16,6 +16,7 @@ import torch
 from magneto._record.tensors import inputs, kinds
 from magneto._record.tensors.arithmetic import Arithmetic, Size, as_value, plain, sample
 from magneto._record.values import Value
+from magneto._torch import tensors
 from magneto._trace import steps
 from magneto._trace.graph import BY_VALUES, FIXED, METHOD, Node, map_nodes
 
@@ -69,15 +70,6 @@ def settle_contiguity(r: Recorder, tensor: Value, in_any_format: bool) -> bool:
     return True
 
 
-def has_plain_strides(tensor: torch.Tensor) -> bool:
-    expected = 1
-    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
-        if stride != expected:
-            return False
-        expected *= size
-    return expected > 0
-
-
 class _Layouts:
     def __init__(self, r: Recorder) -> None:
         self._r = r
@@ -111,10 +103,10 @@ class _Layouts:
             return None
         ascending, name = tuple(range(len(node.result[0]))), _name(node)
         if isinstance(source := self._r.graph.sources.get(node), inputs.TensorInput):
-            if not has_plain_strides(source.example):
+            if not tensors.has_plain_strides(source.example):
                 return None
             if node.variance != FIXED:
-                self._r.guard(steps.CALL, has_plain_strides, source.step)
+                self._r.guard(steps.CALL, tensors.has_plain_strides, source.step)
             return ascending
         if not name or node.variance == BY_VALUES or not _has_default_format(node):
             return None

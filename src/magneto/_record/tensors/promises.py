@@ -7,12 +7,13 @@ import operator
 from typing import TYPE_CHECKING, NoReturn
 
 from magneto._errors import ShapeMarkError
-from magneto._record.scopes import current_scope, is_library
+from magneto._record.scopes import current_scope
 from magneto._record.stops import Abandon
 from magneto._record.values import Input, Value
 from magneto._torch.marks import Mark
 from magneto._trace.graph import Scope
 from magneto._trace.naming import describe
+from magneto._trace.origins import is_library
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder

@@ -14,6 +14,7 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import handles, methods
 from magneto._record.stops import Stop
 from magneto._record.values import NONE, Input, Value
+from magneto._trace import arrays as replay
 from magneto._trace import steps
 from magneto._trace.steps import Step
 
@@ -21,19 +22,6 @@ _CLASSES = (np.random.RandomState, np.random.Generator)
 _DRAWS = """rand randn randint integers random:3 random_sample uniform normal standard_normal:3 beta
     gamma binomial poisson exponential laplace gumbel lognormal dirichlet multinomial choice
     permutation shuffle"""
-
-
-def _state_of(generator: Any) -> Any:
-    if type(generator) is np.random.RandomState:
-        return generator.get_state(legacy=False)
-    return generator.bit_generator.state
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if type(generator) is np.random.RandomState:
-        generator.set_state(state)
-    else:
-        generator.bit_generator.state = state
 
 
 def _register(function: Any, traits: Traits, positional: int | None) -> None:
@@ -46,16 +34,16 @@ def _register(function: Any, traits: Traits, positional: int | None) -> None:
             raise Stop(stops.UNKNOWN_CALL, f"this form of numpy.random.{traits.name}")
         call = host.Call(r, function, traits, list(args), kwargs, receiver=owner)
         call.phase = Phase.DRAWS
-        state = _state_of(owner.real)
+        state = replay.state_of(owner.real)
         try:
             real = call.run()
         except Stop:
-            _set_state(owner.real, state)
+            replay.set_state(owner.real, state)
             raise
         if owner.step not in r.memo:
-            r.memo[owner.step] = saved = Step(steps.CALL, (_state_of, owner.step))
+            r.memo[owner.step] = saved = Step(steps.CALL, (replay.state_of, owner.step))
             r.draws.append(saved)
-            r.undo.insert(0, Step(steps.CALL, (_set_state, owner.step, saved), True))
+            r.undo.insert(0, Step(steps.CALL, (replay.set_state, owner.step, saved), True))
         return call.finish(real)
 
 
