@@ -55,6 +55,8 @@ def test_a_second_process_neither_records_nor_compiles(tmp_path):
     assert (ran_eagerly, recordings, loaded) == (False, 1, [])
     assert has_ended(worker)
 
+    # Here the first call is already the kernels', so the second is the recorded graph's turn.
+    source = source.replace("magneto.wait()", "compiled(torch.ones(8)); magneto.wait()")
     warm = run_python(source, tmp_path, **cache, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "empty"))
     assert json.loads(warm.stdout) == [False, [], 0, []], warm.stderr
 

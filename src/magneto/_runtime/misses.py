@@ -69,18 +69,20 @@ def _compare(call: Progress) -> list[str]:
 
 def load(call: Progress, counts: Counts, now: tuple[Any, ...]) -> Replay | None:
     """Publishes a segment from disk that fits the call, if there is one."""
+    site = call.site
     with collecting_seldom():
-        found = restoring.find(call, now)
-    if found is None:
-        return None
-    segment, examples = found
-    call.site.recordings += 1
+        for found in restoring.fitting(call, now):
+            segment = found.segment
+            may_refuse = not (found.is_concrete or site.hints.fullgraph)
+            if replay := _publish(call.program, site, counts, segment, found.examples, may_refuse):
+                break
+        else:
+            return None
+    site.recordings += 1
+    counts.graph_breaks += segment.reason is not None
     if segment.reason and segment.reason.kind == "limit":
         _warn_at(call.program, segment.reason)
-    counts.graph_breaks += segment.reason is not None
-    replay = _publish(call.program, call.site, counts, segment, examples)
-    if replay:
-        replay.put_off_learning()
+    replay.put_off_learning()
     return replay
 
 
@@ -95,6 +97,7 @@ def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay 
     site.recordings += 1
     patience = min(len(site.replays), counts.recordings_at[site] - 1)
     site.hints.impatient = patience >= limits.PATIENT_RECORDINGS and not site.hints.fullgraph
+    is_concrete = site.hints.concrete
     frames, call.frames = call.frames, ()  # an interrupt must never go back to them
     recording = session.record(site.positions, frames, site.arrival, call.take_given(), site.hints)
     del frames
@@ -113,8 +116,10 @@ def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay 
     if recording.fault:
         _give_up(site, "Magneto failed to make a trace", recording.fault)
     elif segment := recording.segment:
-        replay = _publish(call.program, site, counts, segment, recording.examples)
-        persistence.keep(call.program, site, segment if replay else None, recording.examples)
+        may_refuse = not (is_concrete or site.hints.fullgraph)
+        replay = _publish(call.program, site, counts, segment, recording.examples, may_refuse)
+        kept = segment if replay else None
+        persistence.keep(call.program, site, kept, recording.examples, is_concrete)
     return recording.leave, recording.reason, replay
 
 
@@ -163,7 +168,12 @@ def _explanation(reason: Break) -> str:
 
 
 def _publish(
-    program: Program, site: Site, counts: Counts, segment: Segment, examples: list[GraphInput]
+    program: Program,
+    site: Site,
+    counts: Counts,
+    segment: Segment,
+    examples: list[GraphInput],
+    may_refuse: bool,
 ) -> Replay | None:
     try:
         key = graph_key(segment, examples) if segment.graph else None
@@ -174,7 +184,6 @@ def _publish(
     if segment.graph and runner is None:
         runner = GraphRunner(segment)
         counts.graphs += 1
-        may_refuse = not (site.hints.concrete or site.hints.fullgraph)
         try:
             runner.compile(program.settings.backend, examples, may_refuse)
         except NeedsConcreteValues:
@@ -187,7 +196,7 @@ def _publish(
         _give_up(site, "Magneto failed to make a trace", fault)
         return None
     site.replays = (replay, *site.replays)
-    if runner is not None and not (site.hints.concrete or site.hints.fullgraph):
+    if runner is not None and may_refuse:
         runner.on_refusal.append(partial(_record_concretely, site, replay))
     return replay
 

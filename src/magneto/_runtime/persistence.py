@@ -145,7 +145,13 @@ def note_use(stock: Stock, site_key: str, row: index.Row) -> None:
         _saver.add(stock, None)
 
 
-def keep(program: Program, site: Site, segment: Segment | None, inputs: list[GraphInput]) -> None:
+def keep(
+    program: Program,
+    site: Site,
+    segment: Segment | None,
+    inputs: list[GraphInput],
+    is_concrete: bool,
+) -> None:
     """With no segment, it still keeps the site's history."""
     if (stock := program.shelf.stock()) is None:
         return
@@ -156,7 +162,7 @@ def keep(program: Program, site: Site, segment: Segment | None, inputs: list[Gra
         segment, inputs = None, []
     hints = site.hints
     history = index.History(frozenset(hints.varying_values), dict(hints.varying_dims))
-    extras = Extras(inputs, history, hints.concrete, hints.no_guesses)
+    extras = Extras(inputs, history, is_concrete, hints.no_guesses)
     _saver.add(stock, _Recorded(site.positions, site.arrival, segment, extras))
 
 
@@ -189,5 +195,6 @@ def _save_recording(stock: Stock, recorded: _Recorded, newer: index.Index) -> No
         newer.histories[script_name(), site_key] = history
     if segment := recorded.segment:
         data = encoding.encode(segment, recorded.positions, recorded.extras)
+        is_wary = recorded.extras.concrete or recorded.extras.no_guesses
         if digest := index.write_segment(stock.key, site_key, data):
-            stock.note_use(site_key, index.Row(digest, repr(tuple(segment.ambient))))
+            stock.note_use(site_key, index.Row(digest, repr(tuple(segment.ambient)), is_wary))

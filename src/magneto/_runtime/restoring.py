@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -39,10 +40,16 @@ class NotYet(Exception):
     """A segment may fit once the call has done, natively, what it only ever does once."""
 
 
-def find(call: Progress, now: tuple[Any, ...]) -> tuple[Segment, list[GraphInput]] | None:
+class Found(NamedTuple):
+    segment: Segment
+    examples: list[GraphInput]
+    is_concrete: bool
+
+
+def fitting(call: Progress, now: tuple[Any, ...]) -> Iterator[Found]:
     site, stock = call.site, call.program.shelf.stock()
     if stock is None or (candidates := _candidates(stock, site)) is None:
-        return None
+        return
     ambient, unsettled = repr(now), set()
     for row in [row for row in list(candidates.misses) if row.ambient == ambient]:
         try:
@@ -59,11 +66,10 @@ def find(call: Progress, now: tuple[Any, ...]) -> tuple[Segment, list[GraphInput
         site.hints.concrete |= loaded.extras.concrete
         site.hints.no_guesses |= loaded.extras.no_guesses
         persistence.note_use(stock, candidates.site_key, row)
-        return loaded.segment, examples
+        yield Found(loaded.segment, examples, loaded.extras.concrete)
     if unsettled - candidates.awaited:
         candidates.awaited |= unsettled
         raise NotYet
-    return None
 
 
 def _candidates(stock: Stock, site: Site) -> Candidates | None:
@@ -75,7 +81,8 @@ def _candidates(stock: Stock, site: Site) -> Candidates | None:
             key = index.site_key(site.positions, site.arrival)
         except Unsavable:
             return None
-        site.stored = Candidates(found, key, dict.fromkeys(found.rows.get(key, ()), 0))
+        rows = sorted(found.rows.get(key, ()), key=lambda row: not row.is_wary)
+        site.stored = Candidates(found, key, dict.fromkeys(rows, 0))
         if history := found.histories.get((script_name(), key)):
             _take_history(site.hints, history)
     return site.stored

@@ -26,6 +26,7 @@ class Row(NamedTuple):
 
     digest: str
     ambient: str
+    is_wary: bool  # it took the place of one that failed, and so is tried before the others
     age: int = 0
 
 
