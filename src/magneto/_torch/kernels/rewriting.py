@@ -55,6 +55,10 @@ def rewrite(
     body = [kept for statement in body if (kept := trimmer.visit(statement)) is not None]
     _rebuild_aliases(body[-1], names, duties)
     call = _define_call(names, body, duties)
+    trimmer.inputs = set()  # A subgraph is a function, whose inputs no guard has checked.
+    for statement in module.body:
+        if isinstance(statement, ast.FunctionDef) and statement.name != "call":
+            trimmer.visit(statement)
 
     header = [line for name, line in trimmer.externals.items() if name not in HELPERS]
     definitions = [*module.body, *ast.parse("\n".join(header)).body]
@@ -86,7 +90,7 @@ def _unboxed(call: ast.FunctionDef, count: int) -> tuple[list[str], list[ast.stm
 
 class _Trimmer(ast.NodeTransformer):
     def __init__(self, inputs: set[str], kernels: Collection[str], external: Mapping[str, Any]):
-        self._inputs, self._kernels, self._external = inputs, kernels, external
+        self.inputs, self._kernels, self._external = inputs, kernels, external
         self.externals: dict[str, str] = {}
 
     def visit_Expr(self, node: ast.Expr) -> Any:
@@ -94,13 +98,13 @@ class _Trimmer(ast.NodeTransformer):
             # Guards have checked the inputs. The checks of what library calls return stay.
             case ast.Call(ast.Name(function), [checked, *_]) if "assert_size_stride" in function:
                 items = checked.elts if isinstance(checked, ast.Tuple) else [checked]
-                if self._inputs.issuperset(map(ast.unparse, items)):
+                if self.inputs.issuperset(map(ast.unparse, items)):
                     return None
         return self.generic_visit(node)
 
     def visit_Delete(self, node: ast.Delete) -> Any:
         # The caller holds the inputs anyway.
-        node.targets = [each for each in node.targets if ast.unparse(each) not in self._inputs]
+        node.targets = [each for each in node.targets if ast.unparse(each) not in self.inputs]
         return node if node.targets else None
 
     def visit_Attribute(self, node: ast.Attribute) -> Any:
