@@ -57,9 +57,9 @@ def test_what_a_first_run_allocates_for_tuning_is_overlooked(simulated):
     [
         ((10, 10), (1, 3), 18 - trial.RUNS),
         ((10, 15), (1, 14), 18 - trial.RUNS),
-        ((10, 15), (1, 15), 1 + trial.REPLAYS),
-        ((10, 15), (1, 20), 1 + trial.REPLAYS),
-        ((2, 2), (3, 1), 1 + trial.REPLAYS),
+        ((10, 15), (1, 15), trial.WARM_UP + trial.REPLAYS),
+        ((10, 15), (1, 20), trial.WARM_UP + trial.REPLAYS),
+        ((2, 2), (3, 1), trial.WARM_UP + trial.REPLAYS),
         ((10, 50), (1, 49), 0),
     ],
 )
@@ -69,7 +69,7 @@ def test_timing_decides_only_where_it_may(simulated, may_time, run, replay, repl
     call_often(simulated.compile(work), work, simulated.randn(4), times=20)
     replays = replays if may_time else 18
     simulated.expect(captures=min(replays, 1), replays=replays)
-    assert (memory.gpu(0).held() > 0) == (replays > 1 + trial.REPLAYS)
+    assert (memory.gpu(0).held() > 0) == (replays > trial.WARM_UP + trial.REPLAYS)
 
 
 def test_a_device_that_is_behind_is_never_waited_for(simulated):

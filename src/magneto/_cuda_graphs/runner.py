@@ -18,7 +18,7 @@ from magneto._cuda_graphs.capture import Capture, Run
 from magneto._cuda_graphs.experience import Experience, Prospect
 from magneto._cuda_graphs.facts import graph_facts
 from magneto._cuda_graphs.inputs import InputRoles
-from magneto._cuda_graphs.trial import Trial, Verdict
+from magneto._cuda_graphs.trial import WARM_UP, Trial, Verdict
 from magneto._errors import report_fault
 from magneto._torch import cuda, cuda_capture, tensors
 from magneto._torch.ambient import Ambient
@@ -97,7 +97,7 @@ class Replayer:
                     gpu.in_use = True
                     found = self._find(form, values)
                     if type(found) is Capture:
-                        if found.trial and found.replays:  # a first replay also uploads
+                        if found.trial and found.replays >= WARM_UP:
                             return self._try(form, found, found.trial, values)
                         counts["replays"] += 1
                         return found.replay(values)

@@ -8,7 +8,8 @@ from typing import Any
 
 from magneto._torch import cuda
 
-REPLAYS = 6
+WARM_UP = 4  # a capture's first replays are slower, and go untimed
+REPLAYS = 4
 RUNS = 3
 _WORTH_THE_MEMORY = 0.98  # of a plain run's time
 
