@@ -21,7 +21,7 @@ from magneto._torch.ambient import Ambient
 from magneto._torch.kernels import settings
 from magneto._workers.process import Launch
 
-CUDA_VARIABLE = "MAGNETO_WORKER_USES_CUDA"
+GPU_VARIABLE = "MAGNETO_WORKER_GPU"  # the one that a new worker is likely to need
 _READS_OFFSETS = ("as_strided", "storage_offset", "set_")
 
 
@@ -106,7 +106,9 @@ def worker_launch() -> Launch:
         worker_identity(),
         tuple(variables.items()),
         settings.wants_logs(),
-        hints=((CUDA_VARIABLE, "1" if torch.cuda.is_initialized() else ""),),
+        hints=(
+            (GPU_VARIABLE, str(torch.cuda.current_device()) if torch.cuda.is_initialized() else ""),
+        ),
     )
 
 

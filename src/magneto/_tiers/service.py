@@ -18,7 +18,7 @@ from magneto._backends.torch_compilers import Inductor
 from magneto._backends.variants import SavedGraph, compile_variant
 from magneto._tiers import layouts, names, trial
 from magneto._tiers.built import Built, Failure, Form, load_lean
-from magneto._tiers.job import CUDA_VARIABLE, Job, worker_identity
+from magneto._tiers.job import GPU_VARIABLE, Job, worker_identity
 from magneto._tiers.listing import Listing
 from magneto._torch.inductor import CUDA_GRAPHS, setting_in_force
 from magneto._torch.kernels import settings, startup
@@ -35,7 +35,8 @@ _SHARE_OF_FREE_MEMORY = 0.5
 
 
 def prepare() -> None:
-    startup.import_compiler(bool(os.environ.get(CUDA_VARIABLE)))
+    gpu = os.environ.get(GPU_VARIABLE)
+    startup.import_compiler(int(gpu) if gpu else None)
 
 
 def work(request: bytes) -> tuple[bytes, bool]:

@@ -40,6 +40,7 @@ def main(descriptor: int, parent: int, module: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
+    os.register_at_fork(after_in_child=connection.close)  # or the parent could miss our death
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, parent, requests), daemon=True).start()
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import threading
+from collections.abc import Callable
 
 import torch
 
@@ -14,24 +15,57 @@ def registered_operators() -> frozenset[str]:
     return frozenset(name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names())
 
 
-def import_compiler(uses_cuda: bool) -> None:
-    from torch._inductor.async_compile import maybe_warm_pool
+def import_compiler(gpu: int | None) -> None:
+    """Chores that wait for a driver, a disk or a child process run in threads meanwhile."""
+    chores = [] if gpu is None else _start_gpu_chores(gpu)
+
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
 
     _make_builds_atomic()
-    if uses_cuda:
-        maybe_warm_pool()
-    else:
-        # It mostly waits for child processes, so it can overlap with imports and tracing.
-        threading.Thread(target=_probe_processor, daemon=True).start()
+    if gpu is None:
+        _in_thread(pick_vec_isa)
 
     import torch._inductor.compile_fx  # noqa: F401
 
+    for chore in chores:
+        chore.join()
+    if chores:
+        _fork_triton_compilers()
 
-def _probe_processor() -> None:
-    from torch._inductor.cpu_vec_isa import pick_vec_isa
 
-    with contextlib.suppress(Exception):  # a compile that needs the answer reports the error
-        pick_vec_isa()
+def _in_thread(chore: Callable[[], object]) -> threading.Thread:
+    def run() -> None:
+        with contextlib.suppress(Exception):  # a compile that needs it will report the error
+            chore()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread
+
+
+def _start_gpu_chores(gpu: int) -> list[threading.Thread]:
+    try:
+        from triton.runtime import cache, driver
+    except ImportError:
+        return []
+
+    def start_drivers() -> None:
+        torch.cuda.set_device(gpu)
+        square = torch.ones(8, 8, device="cuda")
+        torch.addmm(square[0], square, square)
+        driver.active.get_current_target()
+
+    return [_in_thread(start_drivers), _in_thread(lambda: cache.triton_key())]
+
+
+def _fork_triton_compilers() -> None:
+    """Inductor would start them from a new interpreter, which takes seconds to import torch."""
+    from torch._inductor import config
+    from torch._inductor.async_compile import maybe_warm_pool
+
+    method = os.environ.get("TORCHINDUCTOR_WORKER_START", "fork")
+    with contextlib.suppress(Exception), config.patch(worker_start_method=method):
+        maybe_warm_pool()
 
 
 def _make_builds_atomic() -> None:
