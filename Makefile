@@ -1,9 +1,10 @@
 PYTHON ?= python3
+DEVICE ?= cpu
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 STAMP := .venv/.installed
 
-.PHONY: setup demo test test-all lint
+.PHONY: setup demo test test-all lint benchmarks
 
 setup: $(STAMP)
 
@@ -23,6 +24,10 @@ test: setup
 
 test-all: setup
 	$(BIN)/python -m pytest --numprocesses 2
+
+benchmarks: setup
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(BIN)/python benchmarks/page.py --device $(DEVICE)
 
 lint: setup
 	$(BIN)/ruff check .

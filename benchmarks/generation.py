@@ -6,7 +6,7 @@ python generation.py [--ways a,b] [--device cuda] [--layers N]
 eager            no compiler
 forward          `magneto.compile(model).generate`, with the default growing cache
 whole            `magneto.compile(model.generate)`, the same
-static           `magneto.compile(model, mode="reduce-overhead").generate`, static cache
+static           `magneto.compile(model).generate`, with the static cache
 torch            the recipe in transformers' documentation: with the static cache, `generate`
                  calls `torch.compile(mode="reduce-overhead")` on its decoding step
 """
@@ -44,12 +44,10 @@ def prepare(way: str, device: str, layers: int | None) -> tuple[Callable[[], Any
     want, generate = model.generate(ids, **settings), model.generate
     if way in ("static", "torch"):
         settings["cache_implementation"] = "static"
-    if way == "forward":
+    if way in ("forward", "static"):
         generate = magneto.compile(model).generate
     elif way == "whole":
         generate = magneto.compile(model.generate)
-    elif way == "static":
-        generate = magneto.compile(model, mode="reduce-overhead").generate
     elif way == "torch":
         settings["disable_compile"] = False
     return lambda: generate(ids, **settings).cpu(), want.cpu()
@@ -57,10 +55,12 @@ def prepare(way: str, device: str, layers: int | None) -> tuple[Callable[[], Any
 
 def measure(request: Callable[[], Any], want: Any) -> dict[str, Any]:
     seconds = []
-    for _ in range(8):
+    for turn in range(8):
         start = time.perf_counter()
         got = request()
         seconds.append(time.perf_counter() - start)
+        if turn < 2:
+            magneto.wait()
     return {
         "tokens_per_s": round(NEW_TOKENS / statistics.median(seconds[3:]), 1),
         "first_s": round(seconds[0], 1),

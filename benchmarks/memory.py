@@ -17,7 +17,7 @@ import torch
 import magneto
 import zoo
 from measure import check
-from probes import in_fresh_process, profile, report
+from probes import WHILE_RECORDING, in_fresh_process, profile, report
 
 
 def load(name: str, device: str) -> zoo.Workload:
@@ -53,8 +53,8 @@ def main() -> None:
         return
     for model in args.models.split(","):
         flags = ["--models", model, "--device", args.device, *(["--grad"] if args.grad else [])]
-        eager = in_fresh_process(__file__, *flags, "--child", "eager")
-        recording = in_fresh_process(__file__, *flags, "--child", "magneto")
+        eager = in_fresh_process(__file__, *flags, "--child", "eager", **WHILE_RECORDING)
+        recording = in_fresh_process(__file__, *flags, "--child", "magneto", **WHILE_RECORDING)
         row = {"model": model, "device": args.device}
         if error := eager.get("error") or recording.get("error"):
             report(row | {"error": error})

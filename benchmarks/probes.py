@@ -1,25 +1,40 @@
-"""What the memory and scaling benchmarks share: fresh processes and peak memory."""
+"""What the benchmarks share: fresh processes, empty caches and peak memory."""
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
 
-def in_fresh_process(script: str, *arguments: str) -> dict[str, Any]:
+# For measuring memory. A fixed threshold makes glibc return each freed tensor to the system, so
+# that resident memory follows live memory.
+WHILE_RECORDING = {"MALLOC_MMAP_THRESHOLD_": "65536", "MAGNETO_CACHE": "0"}
+
+
+@contextlib.contextmanager
+def empty_caches() -> Iterator[None]:
+    """For the processes that are started in the block."""
+    with tempfile.TemporaryDirectory() as cache:
+        folders = {"TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor", "MAGNETO_CACHE_DIR": cache}
+        with mock.patch.dict(os.environ, folders):
+            yield
+
+
+def in_fresh_process(script: str, *arguments: str, **variables: str) -> dict[str, Any]:
     """The JSON object that `script` prints last, or its error."""
-    # A fixed threshold makes glibc return each freed tensor to the system, so that resident
-    # memory follows live memory.
-    env = os.environ | {"MAGNETO_STRICT": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
+    env = os.environ | {"MAGNETO_STRICT": "1"} | variables
     command = [sys.executable, script, *arguments]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     if done.returncode:
@@ -33,7 +48,7 @@ def report(row: dict[str, Any]) -> None:
     print(json.dumps(rounded), flush=True)
 
 
-def _status_mb(field: str) -> float:
+def status_mb(field: str) -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
 
@@ -46,7 +61,7 @@ def profile(call: Callable[[], Any], device: str = "cpu") -> tuple[Any, dict[str
     gc.collect()
     if device == "cpu":
         Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-        before = _status_mb("VmRSS")
+        before = status_mb("VmRSS")
     else:
         torch.cuda.synchronize(device)
         torch.cuda.reset_peak_memory_stats(device)
@@ -57,5 +72,5 @@ def profile(call: Callable[[], Any], device: str = "cpu") -> tuple[Any, dict[str
         torch.cuda.synchronize(device)
     seconds = time.perf_counter() - start
     cpu = device == "cpu"
-    peak = _status_mb("VmHWM") if cpu else torch.cuda.max_memory_allocated(device) / 2**20
+    peak = status_mb("VmHWM") if cpu else torch.cuda.max_memory_allocated(device) / 2**20
     return result, {"seconds": seconds, "peak_mb": peak, "rise_mb": peak - before}

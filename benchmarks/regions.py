@@ -13,9 +13,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,7 +23,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from measure import check, compiler, per_call, timed
-from probes import report
+from probes import empty_caches, in_fresh_process, report
 
 WIDTH, HEADS, BATCH, TOKENS = 128, 4, 2, 32
 
@@ -94,15 +92,9 @@ def measure(what: str, jit: str, form: str, layers: int, device: str) -> dict[st
 
 
 def cold(what: str, jit: str, form: str, layers: int, device: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as cache:
-        caches = {"TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor", "MAGNETO_CACHE_DIR": cache}
-        env = os.environ | caches | {"MAGNETO_STRICT": "1"}
+    with empty_caches():
         options = ["--jits", jit, "--layers", str(layers), "--device", device]
-        command = [sys.executable, __file__, what, "--child", form, *options]
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
-    if done.returncode:
-        return {"error": done.stderr.strip().rpartition("\n")[2][:200]}
-    return json.loads(done.stdout.strip().splitlines()[-1])
+        return in_fresh_process(__file__, what, "--child", form, *options)
 
 
 def main() -> None:

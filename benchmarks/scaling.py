@@ -17,7 +17,7 @@ import torch
 import magneto
 import zoo
 from measure import check, timed
-from probes import in_fresh_process, profile, report
+from probes import WHILE_RECORDING, in_fresh_process, profile, report
 
 
 def warm_up() -> None:
@@ -91,7 +91,8 @@ def main() -> None:
     for what, sizes in {"layers": args.layers, "loop": args.steps}.items():
         if args.what in (None, what):
             for size in sizes.split(","):
-                report({what: int(size)} | in_fresh_process(__file__, what, "--child", size))
+                figures = in_fresh_process(__file__, what, "--child", size, **WHILE_RECORDING)
+                report({what: int(size)} | figures)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,8 @@ from typing import Any
 import torch
 import transformers
 
+from probes import empty_caches
+
 MODELS = {
     "encoder": "sentence-transformers/all-MiniLM-L6-v2",
     "distilgpt2": "distilbert/distilgpt2",
@@ -124,7 +126,8 @@ def main() -> None:
     for run in args.runs.split(","):
         for jit in args.jits.split(","):
             command = [sys.executable, __file__, "--child", "--runs", run, "--jits", jit]
-            subprocess.run(command + ["--dynamic"] * bool(args.dynamic), check=True)
+            with empty_caches():
+                subprocess.run(command + ["--dynamic"] * bool(args.dynamic), check=True)
 
 
 if __name__ == "__main__":

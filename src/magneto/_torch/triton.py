@@ -18,7 +18,7 @@ _TABLE: Any = triton_kernel_wrap.kernel_side_table
 def kernel_index(kernel: Any, options: tuple[tuple[str, int], ...]) -> int:
     """A graph names a kernel by a number, and can give it options only as a config."""
     if options:
-        import triton  # type: ignore[import-not-found]
+        import triton
 
         parameters = {name: value for name, value in options if name in kernel.arg_names}
         kernel = triton.autotune([triton.Config(parameters, **dict(options))], key=[])(kernel)
