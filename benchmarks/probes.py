@@ -17,7 +17,6 @@ from unittest import mock
 
 import torch
 
-
 # For measuring memory. A fixed threshold makes glibc return each freed tensor to the system, so
 # that resident memory follows live memory.
 WHILE_RECORDING = {"MALLOC_MMAP_THRESHOLD_": "65536", "MAGNETO_CACHE": "0"}

@@ -140,7 +140,7 @@ def scaling(rows: Rows) -> str:
         [row for row in rows if "layers" in row],
     )
     loop = _columns(
-        "Steps of the loop | Eager (s) | Extra in the first call (s) | Later calls, of eager's time",
+        "Steps of the loop | Eager (s) | Extra in the first call (s) | Later calls, against eager",
         "loop eager_s first_extra_s later_ratio",
         [row for row in rows if "loop" in row],
     )

@@ -114,6 +114,17 @@ def test_weights_that_require_grad_under_no_grad_and_autocast(kernels):
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
 
+def test_a_repeated_region_loads_with_no_compiler(kernels):
+    weight = torch.randn(4, 4)
+    block = magneto.nested_compile_region(lambda x: (x @ weight).sin() + x)
+
+    def stack(x):
+        return block(block(block(x)))
+
+    kernels.agree(built(stack, [torch.ones(2, 4)]), stack, lambda: (torch.randn(2, 4),))
+    assert kernels.forms == ["LEAN"]
+
+
 def test_an_inference_block(kernels):
     @torch.inference_mode()
     def infer(x):

@@ -201,7 +201,7 @@ def _needed_by(
 ) -> tuple[list[ast.stmt], list[str]]:
     definitions = {name: statement for statement in statements for name in _bound_by(statement)}
     kept: set[ast.stmt] = set()
-    provided, seen, wanted = [], {call.name}, _free_names(call)
+    provided, seen, wanted = [], {call.name}, _free_names(call) - {call.name}
     while wanted:
         seen.add(name := wanted.pop())
         if name in providable:
