@@ -53,9 +53,11 @@ def wait() -> None:
     """
     if "magneto._runtime" in sys.modules:
         from magneto._runtime import persistence
-        from magneto._tiers import wait_for_kernels
 
         persistence.flush()
+    if "magneto._tiers" in sys.modules:
+        from magneto._tiers import wait_for_kernels
+
         wait_for_kernels()
 
 

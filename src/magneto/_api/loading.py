@@ -6,6 +6,7 @@ import importlib
 import sys
 from types import ModuleType
 
+from magneto._collector import collecting_seldom
 from magneto._errors import warn_once
 
 
@@ -16,7 +17,9 @@ def _can_trace() -> bool:
 
 
 def runtime() -> ModuleType:
-    return importlib.import_module("magneto._runtime" if _can_trace() else "magneto._api.untraced")
+    name = "magneto._runtime" if _can_trace() else "magneto._api.untraced"
+    with collecting_seldom():
+        return importlib.import_module(name)
 
 
 def warn_if_unsupported() -> None:

@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import GraphModule
 
-from magneto._backends import float_ops, inference_blocks
+from magneto._backends import inference_blocks
 from magneto._backends.aliases import Merge, merge_aliases, overlapping_groups
 from magneto._backends.attempt import Compiled, Compiler, Product, current_attempt
 from magneto._backends.cuda_graphs import with_owned_results
 from magneto._backends.double_backward import with_eager_gradients
-from magneto._backends.floats import rewrite_floats
 from magneto._backends.inputs import (
     GraphInput,
     describe,
@@ -99,6 +98,7 @@ class TorchCompiler:
     def _compile_with_floats(
         self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
     ) -> Compiled:
+        from magneto._backends.floats import rewrite_floats
         from magneto._torch.fake_inputs import example_value_of
 
         attempt = current_attempt.get()
@@ -295,6 +295,8 @@ def _cache_tag(inputs: Sequence[GraphInput]) -> str:
 
 @cache
 def _cacheable_functions() -> dict[str, str]:
+    from magneto._backends import float_ops
+
     try:
         source = inspect.getsource(float_ops)
     except OSError:

@@ -20,7 +20,6 @@ from magneto._backends.attempt import (
     is_symbolic,
     predicate,
 )
-from magneto._backends.floats import replace_by_constant
 from magneto._backends.inputs import GraphInput, placeholders, with_examples
 from magneto._backends.isolation import compile_lock
 from magneto._errors import report_fault
@@ -137,6 +136,8 @@ def compile_variant(
     except NeedsConcreteValues:
         if not floats or attempt.floats_were_rewritten:
             raise
+    from magneto._backends.floats import replace_by_constant
+
     gm = rebuild()
     nodes = placeholders(gm)
     for index in floats:

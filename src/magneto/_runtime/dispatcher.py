@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -13,7 +14,6 @@ from magneto._runtime import shelves
 from magneto._runtime.call import Call
 from magneto._runtime.program import Counts, Program, Replay, Settings, Site, root
 from magneto._stats import Stats
-from magneto._tiers import drop_queued
 from magneto._trace.checks import MISS
 from magneto._trace.segment import Leave
 
@@ -90,7 +90,10 @@ def reset_all() -> None:
         for program in shared.values():
             program.clear()
     _programs.clear()
-    drop_queued()
+    if "magneto._tiers" in sys.modules:
+        from magneto._tiers import drop_queued
+
+        drop_queued()
     shelves.forget_all()
     _retired[0] = Stats()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,10 +13,12 @@ from magneto._backends import Backend, GraphInput, NeedsConcreteValues
 from magneto._errors import report_fault
 from magneto._runtime.compiling import hand_over
 from magneto._runtime.specialising import ChosenSizes
-from magneto._tiers import Tiers
 from magneto._torch import ambient, tensors
 from magneto._trace.segment import Segment
 from magneto._trace.source import GraphFailed
+
+if TYPE_CHECKING:
+    from magneto._tiers import Tiers
 
 _UNCOMPILED = "The graph runs uncompiled."
 
@@ -113,10 +115,10 @@ class GraphRunner:
                 raise
             report_fault(f"The backend {backend.name} failed", error, _UNCOMPILED)
             return self._run_uncompiled(self._graph.to_fx().forward)
-        if isinstance(made, Tiers):
-            self._climb(made, examples, may_refuse)
-        else:
+        if callable(made):
             self._use(made, is_untried=True)
+        else:
+            self._climb(made, examples, may_refuse)
 
     def _climb(self, tiers: Tiers, examples: Sequence[GraphInput], may_refuse: bool) -> None:
         self._tiers = tiers

@@ -15,7 +15,6 @@ from magneto._runtime.generalising import learn_from_miss
 from magneto._runtime.graphs import GraphRunner, graph_key
 from magneto._runtime.program import Counts, Program, Replay, Site
 from magneto._runtime.progress import Finished, Progress, finish, unwind
-from magneto._tiers import start_worker
 from magneto._trace.segment import Break, Leave, Segment
 
 if TYPE_CHECKING:
@@ -89,8 +88,11 @@ def load(call: Progress, counts: Counts, now: tuple[Any, ...]) -> Replay | None:
 def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay | None]:
     """Runs the next segment while recording it, and leaves the call standing at its end."""
     if call.program.settings.backend.inductor_settings is not None:
+        from magneto._tiers import start_worker
+
         start_worker()
-    from magneto._record import session  # a call that only replays never loads the recorder
+    with collecting_seldom():
+        from magneto._record import session  # a call that only replays never loads the recorder
 
     site = call.site
     _compare(call)

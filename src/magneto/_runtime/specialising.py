@@ -13,7 +13,6 @@ from magneto._backends import Backend, GraphInput
 from magneto._errors import report_fault
 from magneto._runtime import limits
 from magneto._runtime.compiling import Compiled, hand_over
-from magneto._tiers import Tiers
 from magneto._torch import ambient
 from magneto._trace.graph import Graph
 from magneto._trace.segment import GraphTraits
@@ -64,14 +63,14 @@ class ChosenSizes:
             examples.append(replace(self._described[position], example=example, dynamic_dims=free))
         constants = {self._graph.inputs[position]: size for position, size in sizes.items()}
         made = hand_over(self._graph, self._traits, self._state, self._backend, examples, constants)
-        if isinstance(made, Tiers):
+        if not callable(made):
             made.meanwhile = partial(self._run_general, sizes)
             made.start(examples)
 
         def run(*values: Any) -> Any:
             if any(values[position].stride() != strides for position, strides in layouts):
                 return self._general(*values)
-            compiled = made.run if isinstance(made, Tiers) else made
+            compiled = made if callable(made) else made.run
             return compiled(*[values[position] for position in kept])
 
         return run
