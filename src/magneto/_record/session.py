@@ -24,7 +24,7 @@ from magneto._trace.origins import is_library
 from magneto._trace.segment import Arrival, Break, Leave, Segment
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Recording:
     """What really happened, in the form that a replay of the segment would give."""
 

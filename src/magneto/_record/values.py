@@ -13,6 +13,7 @@ from magneto._bytecode.instructions import Marker
 
 if TYPE_CHECKING:
     from magneto._interp.frames import Frame
+    from magneto._record.tables import Table
     from magneto._trace.graph import Node
     from magneto._trace.steps import Step
 
@@ -47,6 +48,9 @@ class Value:
     # What is known of the object's insides. They belong to one value for each object.
     fields: dict[str, Any] | None = None  # slots and C fields
     attributes: Value | None = None  # the instance's `__dict__`
+    scopes: tuple[
+        Table, ...
+    ] = ()  # a function's globals and then builtins, as far as they are read
     content: Any = None  # the items of a container, the position of an iterator
 
     def __init__(self, real: Any) -> None:

@@ -81,8 +81,10 @@ def map_nodes(arg: Any, convert: Callable[[Any], Any], leaf: type = Node) -> Any
     return arg
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Graph:
+    """Its nodes are in the order in which they ran."""
+
     inputs: list[Node]
     nodes: list[Node]
     outputs: list[Node]

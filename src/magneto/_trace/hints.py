@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from magneto._bytecode.instructions import Routine
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Lessons:
     """About code, wherever in a program it is met."""
 
@@ -19,7 +19,7 @@ class Lessons:
     raising_operations: set[tuple[Routine, int]] = field(default_factory=set)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Hints:
     """About one place where segments begin. Values are named by `naming.path_of`."""
 

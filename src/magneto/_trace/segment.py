@@ -58,6 +58,8 @@ class GraphTraits(NamedTuple):
 
 @dataclass(eq=False)
 class Segment:
+    """Its fields are in the order in which a replay uses them."""
+
     ambient: Ambient
     checks: list[Step]  # reads and guards, with no effects; a read that fails is a miss
     draws: list[Step]  # effects that the graph needs the results of

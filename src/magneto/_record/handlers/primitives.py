@@ -62,16 +62,30 @@ def namespace(r: Recorder, function: Value, name: str = "__globals__") -> Value:
 
 @handles(primitives.load_global)
 def _load_global(r: Recorder, function: Value, name: Value, /) -> Value:
+    if (found := _known_global(function, name.real)) is not None:
+        return found
     scope = namespace(r, function)
     if type(scope) is Constant:
         return Constant(primitives.load_global(function.real, name.real))
     key = r.pin(name)
     lazy_imports.settle_global(r, function, scope, name)
-    return (
-        tables.find_name(r, tables.model(r, scope), key)
-        or tables.find_name(r, tables.model(r, namespace(r, function, "__builtins__")), key)
-        or r.fail(primitives.load_global, function, name)
-    )
+    own = tables.model(r, scope)
+    function.scopes = function.scopes or (own,)
+    if found := tables.find_name(r, own, key):
+        return found
+    shared = tables.model(r, namespace(r, function, "__builtins__"))
+    function.scopes = own, shared
+    return tables.find_name(r, shared, key) or r.fail(primitives.load_global, function, name)
+
+
+def _known_global(function: Value, name: str) -> Value | None:
+    """What the guards so far imply, or None if it takes a closer look."""
+    for table in function.scopes:
+        if name not in table.values:
+            break
+        if (found := table.values[name]) is not None:
+            return None if type(found.real) is primitives.LAZY_IMPORT else found
+    return None
 
 
 @handles(primitives.store_global)
