@@ -73,6 +73,7 @@ class Tiers:
         self._variants: list[_Variant] = []
         self._attempts_left = MAX_VARIANTS if self._varies else 1
         self._recorded: Compiled | None = None
+        self._owes_a_result = False  # before it may spend seconds on importing Inductor
         self.run: Compiled = self._dispatch
         self.meanwhile: Compiled | None = None  # serves in place of the recorded graph
         self.on_change: Callable[[bool], None] = lambda is_untried: None  # `run` may be another
@@ -81,6 +82,7 @@ class Tiers:
     def start(self, inputs: Sequence[GraphInput]) -> None:
         with compile_lock(), tensors.no_overrides():
             self._seek(inputs)
+        self._owes_a_result = type(self._awaited) is Built
 
     def stop(self) -> None:
         self._attempts_left, self._job, self._awaited = 0, None, None
@@ -97,7 +99,9 @@ class Tiers:
         if variant := self._variant_for(args):
             return variant.run(*args)
         awaited = self._awaited
-        if (type(awaited) is not Ticket or awaited.outcome) and (self._attempts_left or self._job):
+        if self._owes_a_result:
+            self._owes_a_result = False
+        elif (type(awaited) is not Ticket or awaited.outcome) and (self._attempts_left or self._job):
             self._advance(args)
             if self._blocks and (variant := self._variant_for(args)):
                 return variant.run(*args)
@@ -150,7 +154,6 @@ class Tiers:
             if type(ticket := self._awaited) is Ticket:
                 pool.wait_for(ticket)
             self.collect()
-        # The other forms import Inductor, which a first call does not wait for.
         if type(self._awaited) is Built and self._awaited.form in _QUICK_TO_LOAD:
             if not self._is_being_captured():
                 self.collect()

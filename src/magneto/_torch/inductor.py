@@ -6,11 +6,13 @@ import difflib
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+_LONGEST_KERNEL_NAME = 100
 CUDA_GRAPHS = "triton.cudagraphs"
 _TUNED = {"max_autotune": True, "coordinate_descent_tuning": True}
 # Asking Inductor would hold up the first call by seconds of imports.
@@ -91,9 +93,23 @@ def compile_inductor(
     # Freezing folds only weights that the graph owns. Ours are inputs, so it would just
     # switch the cache off.
     patches = {**settings, "freezing": False}
-    with errors_leave_parallel_regions():
+    with errors_leave_parallel_regions(), _short_kernel_names():
         compiled: Any = compile_fx(gm, list(fakes), _compile_in_draw_order, patches)
     return without_dynamo_wrapper(compiled)
+
+
+@contextmanager
+def _short_kernel_names() -> Iterator[None]:
+    """Triton cuts a long name short in its files. Only Triton can then launch the kernel."""
+    from torch._inductor.codegen import triton
+
+    generator: Any = triton
+    original = generator.get_fused_kernel_name
+    generator.get_fused_kernel_name = lambda *args: original(*args)[:_LONGEST_KERNEL_NAME]
+    try:
+        yield
+    finally:
+        generator.get_fused_kernel_name = original
 
 
 def _compile_in_draw_order(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
