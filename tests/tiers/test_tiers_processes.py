@@ -80,3 +80,19 @@ def test_code_with_no_file_and_no_cache(tmp_path):
         text=True,
     )
     assert json.loads(done.stdout)[0] is False, done.stderr
+
+
+@pytest.mark.gpu
+def test_the_first_attention_of_a_process_is_recorded_and_built_once(tmp_path):
+    source = """
+        import sys, torch, magneto
+        from torch.nn.functional import scaled_dot_product_attention as attend
+        compiled = magneto.compile(lambda x: attend(x, x, x).sin(), background=False)
+        for _ in range(3):
+            compiled(torch.ones(1, 2, 16, 16, device="cuda"))
+        from magneto._workers.pool import pool
+        print(magneto.stats().recordings, len(pool.workers), "torch._inductor" in sys.modules)
+    """
+    cache = {"MAGNETO_CACHE_DIR": str(tmp_path / "cache")}
+    cold, warm = (run_python(source, tmp_path, **cache) for _ in range(2))
+    assert (cold.stdout, warm.stdout) == ("1 1 False\n", "0 0 False\n"), cold.stderr + warm.stderr

@@ -68,7 +68,7 @@ def rewrite_floats(
         pinned.update(sources[number])
         return values[number]
 
-    tensors = _tensor_nodes(graph, inputs)
+    tensors = tensor_nodes(graph, inputs)
     for node in list(graph.nodes):
         if node in moved or moved.keys().isdisjoint(node.all_input_nodes):
             continue
@@ -119,7 +119,7 @@ def _evaluate_numbers(
     return values, sources
 
 
-def _tensor_nodes(graph: Graph, inputs: Sequence[GraphInput]) -> set[Node]:
+def tensor_nodes(graph: Graph, inputs: Sequence[GraphInput]) -> set[Node]:
     """The nodes that compute on tensors, as opposed to sizes and other numbers."""
     tensors = {
         node

@@ -134,8 +134,11 @@ class TorchCompiler:
     def _compile_marked(
         self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
     ) -> Compiled:
+        from magneto._backends import foreach_scalars
         from magneto._torch import aot, aot_repairs
 
+        if self._uses_aot:
+            foreach_scalars.restate(gm, inputs)
         if self._uses_aot and (groups := overlapping_groups(inputs)):
             return self._compile_with_aliases(gm, inputs, groups, scope, kwargs)
         examples = [described.example for described in inputs]

@@ -101,7 +101,9 @@ class Tiers:
         awaited = self._awaited
         if self._owes_a_result:
             self._owes_a_result = False
-        elif (type(awaited) is not Ticket or awaited.outcome) and (self._attempts_left or self._job):
+        elif (type(awaited) is not Ticket or awaited.outcome) and (
+            self._attempts_left or self._job
+        ):
             self._advance(args)
             if self._blocks and (variant := self._variant_for(args)):
                 return variant.run(*args)

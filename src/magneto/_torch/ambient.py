@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -190,7 +191,17 @@ ATTENTION_SETTERS = [getattr(_C, f"_set_sdp_use_{name}") for name in _ATTENTION_
 
 def attention_choice() -> tuple[int, ...]:
     """Whether each attention kernel is allowed, then their order of preference."""
+    if torch.cuda.is_initialized():
+        _settle_attention_order()
     return *(getter() for getter in ATTENTION_GETTERS), *_C._get_sdp_priority_order()
+
+
+@functools.cache
+def _settle_attention_order() -> None:
+    """On some GPUs, the first choice of a kernel changes the order for the rest of the process."""
+    with DisableOverrides(), _C._DisableTorchDispatch(), contextlib.suppress(RuntimeError):
+        query = torch.empty(1, 1, 8, 8, dtype=torch.float16, device="cuda")
+        torch._fused_sdp_choice(query, query, query)
 
 
 def set_attention_choice(choice: tuple[Any, ...]) -> None:

@@ -86,7 +86,8 @@ def adopted(settings: ProcessSettings, state: ambient.Ambient) -> Iterator[None]
     torch.use_deterministic_algorithms(
         bool(state.deterministic), warn_only=state.deterministic == 1
     )
-    ambient.set_attention_choice(settings.attention)
+    if ambient.attention_choice() != settings.attention:
+        ambient.set_attention_choice(settings.attention)
     for name, value in settings.switches.items():
         getattr(_C, f"_set_{name}")(*(value if isinstance(value, tuple) else [value]))
     for place, precision in zip(_PRECISIONS, settings.precisions, strict=True):
