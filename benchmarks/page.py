@@ -69,7 +69,9 @@ SECTIONS = {
         ),
         "timeline": Section([f"timeline.py {GPU} --seconds 20"], chart("cuda")),
         "large": Section(["large.py"], tables.large),
-        "steady": Section([f"steady.py {GPU}"], tables.steady),
+        "steady": Section(
+            [f"steady.py {GPU} --models one_op,t5,vit,resnet,train_step"], tables.steady
+        ),
         "endurance": Section([f"endurance.py {GPU}"], tables.endurance),
         "generation": Section([f"generation.py {GPU}"], tables.generation),
     },

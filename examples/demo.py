@@ -61,7 +61,9 @@ def main() -> None:
 
     compiled = magneto.compile(model)
     print(f"first call           {seconds(compiled, ids):8.2f} s")
+    start = time.perf_counter()
     magneto.wait()
+    print(f"waiting for kernels  {time.perf_counter() - start:8.2f} s")
 
     got, want = compiled(other_ids), model(other_ids)
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)

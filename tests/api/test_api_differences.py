@@ -271,3 +271,17 @@ def test_a_pop_takes_effect_after_the_graph():
     pool.append(pool[0])
     compiled(torch.ones(1))
     assert (lengths, len(pool)) == ([3], 2)
+
+
+def test_inductor_counts_writes_once_and_drops_a_detach():
+    def step(x):
+        y = x.add_(1).mul_(2).sin()
+        return y, y.detach(), y.data
+
+    def observe(callee):
+        y, *others = callee(x := torch.ones(2))
+        return x._version, [other is y for other in others]
+
+    compiled = magneto.compile(step, background=False)
+    assert observe(compiled) == observe(step) == (2, [False, False])
+    assert observe(compiled) == (1, [True, True])
