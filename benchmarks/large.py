@@ -32,12 +32,13 @@ def measure(model: str, way: str, batch: int, length: int) -> dict[str, float]:
     fn, _ = zoo.load(model, "cuda")
     fn.to(torch.bfloat16)
     ids = torch.randint(5, 1000, (batch, length), device="cuda")
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     compiled = WAYS[way](fn)
-    first = profile(lambda: settle(lambda: compiled(ids)), "cuda")[1]
+    first = profile(lambda: settle(lambda: compiled(**inputs)), "cuda")[1]
     torch.cuda.empty_cache()
-    seconds, final = profile(lambda: per_call(lambda: compiled(ids)), "cuda")
+    seconds, final = profile(lambda: per_call(lambda: compiled(**inputs)), "cuda")
     reserved = torch.cuda.max_memory_reserved() / 2**20
-    got, want = (each(ids)[0][:2].float() for each in (compiled, fn))
+    got, want = (each(**inputs)[0][:2].float() for each in (compiled, fn))
     assert (got - want).norm() < 0.05 * want.norm(), "the result is not eager's"
     return {
         "call_ms": 1e3 * seconds,

@@ -72,6 +72,19 @@ def test_timing_decides_only_where_it_may(simulated, may_time, run, replay, repl
     assert (memory.gpu(0).held() > 0) == (replays > trial.WARM_UP + trial.REPLAYS)
 
 
+@pytest.mark.parametrize(("busy_run", "captures"), [((10, 50), 1), ((10, 15), 2)])
+def test_a_refusal_on_a_busy_gpu_lapses(simulated, busy_run, captures):
+    simulated.may_time, gpu = True, simulated.simulated
+    compiled, x = simulated.compile(work), simulated.randn(4)
+    gpu.run_time, gpu.replay_time = busy_run, (1, 50)
+    call_often(compiled, work, x, times=20)
+    assert memory.gpu(0).held() == 0
+    gpu.run_time, gpu.replay_time = (10, 10), (1, 1)
+    call_often(compiled, work, x, times=policy.FIRST_REST + 20)
+    simulated.expect(captures=captures)
+    assert memory.gpu(0).held() > 0
+
+
 def test_a_device_that_is_behind_is_never_waited_for(simulated):
     simulated.may_time, gpu = True, simulated.simulated
     compiled, x = simulated.compile(work), simulated.randn(4)

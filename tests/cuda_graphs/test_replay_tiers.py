@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import magneto
-from magneto._cuda_graphs import runner
+from magneto._cuda_graphs import experience, runner, trial
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +31,10 @@ def serve(compiled, model, times):
     torch.testing.assert_close(results, [model(x) for x in inputs])
 
 
-def test_both_tiers_are_replayed(counts):
+def test_both_tiers_are_replayed(counts, monkeypatch):
+    # However busy the GPU is.
+    monkeypatch.setattr(experience.Prospect, "kernels_dominate", lambda self: False)
+    monkeypatch.setattr(trial.Trial, "verdict", lambda self: trial.Verdict.KEEP)
     model = deep_model()
     compiled = magneto.compile(model)
     serve(compiled, model, 6)

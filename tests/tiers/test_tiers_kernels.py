@@ -247,27 +247,3 @@ def test_training_on_a_gpu(kernels, mode):
         found, wanted = (torch.autograd.grad(m(x).sin().sum(), weights) for m in (compiled, model))
         assert_same(found, wanted, loose=True)
     assert (magneto.stats(compiled).graph_runs, kernels.built) == (4, 1)
-
-
-@pytest.mark.gpu
-def test_both_tiers_are_replayed_as_cuda_graphs(kernels):
-    model = nn.Sequential(*(m for _ in range(20) for m in (nn.Linear(64, 64), nn.Tanh()))).cuda()
-    compiled, held = magneto.compile(model), []
-
-    def launches_one_graph():
-        for _ in range(30):
-            held.append((x := torch.randn(8, 64, device="cuda"), compiled(x)))
-            torch.cuda.synchronize()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            compiled(x)
-        return not any("mm" in event.name for event in profile.events())
-
-    kernels.gate.clear()
-    with torch.no_grad():
-        assert launches_one_graph()
-        kernels.gate.set()
-        magneto.wait()
-        assert launches_one_graph()
-        for x, y in held:
-            assert_same(y, model(x), loose=True)
-    assert kernels.forms == ["LEAN"] and kernels.runs > 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,6 +35,19 @@ class Prospect:
         self._looks = 0
         self._warm_threads: set[int] = set()  # libraries start up in each thread
         self._stopwatch: cuda.Stopwatch | None = None
+        self._rest: float = math.inf  # calls, until a refusal lapses
+        self._next_rest = policy.FIRST_REST
+
+    def doubt_refusal(self) -> None:
+        """Other work on the GPU, a worker's tuning for one, also makes kernels look slow."""
+        self._rest, self._next_rest = self._next_rest, self._next_rest * policy.REST_GROWTH
+
+    def is_still_refused(self) -> bool:
+        self._rest -= 1
+        if self._rest <= 0:
+            self.refused, self._rest, self.trial = False, math.inf, Trial(self._device)
+            self._warm_threads.clear()
+        return self.refused
 
     def rehearse(self, run: Callable[..., Sequence[Any]], values: Sequence[Any]) -> Sequence[Any]:
         before = cuda.allocated(self._device)

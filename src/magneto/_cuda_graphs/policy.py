@@ -11,6 +11,7 @@ MAX_FAILURES = 2
 LARGE_RESULT = 8 << 20  # bytes that take longer to compute than a kernel takes to launch
 LOOKS = 3  # at what a run allocates, since a first run also allocates for autotuning
 DEVICE_BOUND = 3  # times the host's time, from which the device hardly waits for launches
+FIRST_REST, REST_GROWTH = 32, 8  # calls before a refusal by the clock is looked at again
 
 _PROMPT_FORMS = 4
 _REMEMBERED = 4096

@@ -129,7 +129,7 @@ class Replayer:
         """A prospect is given when this call should be measured, as the next may be captured."""
         prospect = self._prospect(key[0])
         memory.return_freed_pools()
-        if prospect.refused:
+        if prospect.refused and prospect.is_still_refused():
             return None
         recurrence = self._experience.recurrence
         early = recurrence.sight(*key)
@@ -148,6 +148,7 @@ class Replayer:
         kernels_dominate = earlier_demand is None and prospect.kernels_dominate()
         if kernels_dominate:
             self._refuse(prospect, Verdict.KERNELS_DOMINATE.value)
+            prospect.doubt_refusal()
         elif kernels_dominate is None:
             counts["preparations"] += 1
         elif not cuda_capture.would_disturb_others(self._facts.is_random):
@@ -240,6 +241,7 @@ class Replayer:
             self._give_up(verdict.value)
         elif verdict is Verdict.KERNELS_DOMINATE:
             self._refuse(prospect, verdict.value)
+            prospect.doubt_refusal()
             self._experience.demands.pop(hash(form), None)
 
     def note_freed(self, key: Key, position: int) -> None:
