@@ -12,7 +12,7 @@ from replay_helpers import real, rig, simulated, work, wrapper  # noqa: F401
 
 import magneto
 from magneto._backends import GraphInput
-from magneto._cuda_graphs import memory, trial
+from magneto._cuda_graphs import memory, policy, trial
 from magneto._cuda_graphs.results import Results
 from magneto._tiers.contest import Contest
 from magneto._torch import cuda, cuda_exclusion
