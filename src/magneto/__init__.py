@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from magneto._api.compiling import compile
 from magneto._api.control import reset, stats, wait
 from magneto._api.marks import mark_dynamic, mark_static, mark_static_address, maybe_mark_dynamic
+from magneto._api.packs import load_cache, pack_cache
 from magneto._api.regions import nested_compile_region
 from magneto._api.stored import _load_compiled as _load_compiled
 from magneto._errors import GraphBreakError, MagnetoWarning, ShapeMarkError
@@ -24,12 +25,14 @@ __all__ = [
     "graph_break",
     "is_compiling",
     "list_backends",
+    "load_cache",
     "lookup_backend",
     "mark_dynamic",
     "mark_static",
     "mark_static_address",
     "maybe_mark_dynamic",
     "nested_compile_region",
+    "pack_cache",
     "register_backend",
     "reset",
     "stats",

@@ -3,9 +3,10 @@
 import magneto
 from support import run_python
 
-PUBLIC = """GraphBreakError MagnetoWarning ShapeMarkError Stats compile graph_break is_compiling
-    list_backends lookup_backend mark_dynamic mark_static mark_static_address maybe_mark_dynamic
-    nested_compile_region register_backend reset stats wait""".split()
+PUBLIC = """GraphBreakError MagnetoWarning ShapeMarkError Stats compile graph_break
+    is_compiling list_backends load_cache lookup_backend mark_dynamic mark_static
+    mark_static_address maybe_mark_dynamic nested_compile_region pack_cache
+    register_backend reset stats wait""".split()
 
 
 def test_public_names_are_exactly_the_promised_ones():

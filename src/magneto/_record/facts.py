@@ -54,6 +54,14 @@ def is_immutable_class(cls: type) -> bool:
     return bool(_flags_of(cls) & _IMMUTABLE_TYPE)
 
 
+def _never_changes(cls: type) -> bool:
+    """The classes of polyfills are Magneto's own, and no program can name them."""
+    if is_immutable_class(cls):
+        return True
+    module = namespace_of(cls).get("__module__")
+    return type(module) is str and module.startswith("magneto._record.polyfills.")
+
+
 class Facts:
     def __init__(self, hints: Hints) -> None:
         self.hints = hints
@@ -91,6 +99,8 @@ class Facts:
 
     def ask(self, question: Callable[..., Any], *constants: Any) -> Any:
         """Guards the answer to a question about constants, which the segment does not change."""
+        if question is checks.has_flag and _never_changes(constants[0]):
+            return question(*constants)
         key = (id(question), *(c if type(c) is str else id(c) for c in constants))
         if key not in self._asked:
             answer = question(*constants)
@@ -234,7 +244,7 @@ class Facts:
             pass
         real = checks.inherited(cls, name, after)
         found: Value = Constant(real)
-        if not all(map(is_immutable_class, mro_of(cls))):
+        if not all(map(_never_changes, mro_of(cls))):
             start = () if after is None else (self.constant_operand(after),)
             owner = self.constant_operand(cls)
             found = self.read(real, steps.CALL, checks.inherited, owner, name, *start)
