@@ -190,7 +190,7 @@ def patched_torch():
 @program
 def library_version():
     np.__version__ += EDIT("", ".post1")
-    return lambda x: x * float(np.tanh(0.5))
+    return lambda x: x * float(np.tanh(0.5)) + np.random.rand()
 
 
 @program
@@ -267,7 +267,7 @@ def same_backward():
 def same_draws():
     def fn(x):
         random.shuffle(order := [1, 2, 3])
-        return x * random.random() + torch.rand(3) + order[0] + np.random.rand()
+        return x * random.random() + torch.rand(3) + order[0]
 
     return fn
 
@@ -342,6 +342,11 @@ def seeded_loop_over_a_constant_set():
 @program
 def seeded_text_of_a_set():
     return lambda x: (x + 1, str(frozenset(["ant", "bee", "cat", "dog", "eel", "fox", "gnu"])))
+
+
+@program
+def seeded_sort_with_ties():
+    return lambda x: (x + 1, sorted(set(WORDS), key=len))
 
 
 @program

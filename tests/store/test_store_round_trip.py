@@ -1,5 +1,6 @@
 """A loaded segment is the recorded one, down to what only compilers read."""
 
+import functools
 import gc
 import weakref
 
@@ -97,10 +98,10 @@ def test_a_backend_is_given_the_same_inputs():
 
 
 def test_a_loaded_trace_is_guarded_and_keeps_nothing_alive():
-    class Scaled(nn.Module):
+    class Scaled:
         gain = 2
 
-        def forward(self, x):
+        def __call__(self, x):
             return x * self.gain
 
     x = torch.ones(2)
@@ -108,7 +109,7 @@ def test_a_loaded_trace_is_guarded_and_keeps_nothing_alive():
     start_afresh()
     compiled = magneto.compile(Scaled(), backend="eager")
     assert [compiled(x)[0] for _ in range(3)] == [2, 2, 2] and magneto.stats().recordings == 0
-    Scaled.forward = lambda self, x: x * 5
+    Scaled.__call__ = lambda self, x: x * 5
     assert compiled(x)[0] == 5 and magneto.stats().recordings == 1
     magneto.wait()
     held = weakref.ref(Scaled), weakref.ref(x)
@@ -118,8 +119,6 @@ def test_a_loaded_trace_is_guarded_and_keeps_nothing_alive():
 
 
 def test_code_that_asks_whether_it_is_traced_never_waits_natively_for_a_cache():
-    import functools
-
     gain = functools.cache(lambda: 2)
     compiled = magneto.compile(lambda x: x * gain() + magneto.is_compiling(), backend="eager")
     for _ in range(2):

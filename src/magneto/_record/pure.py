@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from magneto._bytecode import primitives
-from magneto._record import fields, sequences, stops, tables
+from magneto._record import fields, sequences, set_order, stops, tables
 from magneto._record.facts import NotAtEntry
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import domains
@@ -78,7 +78,7 @@ def leaves(r: Recorder, value: Value) -> Iterator[Value]:
     parts: Sequence[Value]
     if type(value) is Constant:
         if kind is frozenset:
-            tables.note_order(r, value.real)
+            set_order.note(r, value.real)
         return
     if kind in SEQUENCE_TYPES:
         parts = sequences.values(r, value)
@@ -113,7 +113,7 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
                 raise Stop(stops.UNSUPPORTED, f"{name_of(function)} of a {kind}")
             unfixed += [leaf for leaf in leaves(r, operand) if not leaf.fixed]
         elif type(operand.real) is frozenset:
-            tables.note_order(r, operand.real)
+            set_order.note(r, operand.real)
     varying = [leaf for leaf in unfixed if r.is_varying(leaf)]
     unguardable = [leaf for leaf in varying if type(leaf) in (Late, Drawn)]
     if unguardable and (

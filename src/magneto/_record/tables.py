@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import os
 import types
 import weakref
 from collections import OrderedDict
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from magneto._record import limits, sequences, stops
+from magneto._record import limits, sequences, set_order, stops
 from magneto._record.facts import C_METHOD_TYPES, NotAtEntry
 from magneto._record.polyfills import protocols
 from magneto._record.stops import Stop
@@ -34,7 +33,6 @@ if TYPE_CHECKING:
 _IDENTITY_HASHES = (object.__hash__, torch.Tensor.__hash__)
 _ALWAYS_PINNED = C_METHOD_TYPES | {types.BuiltinFunctionType, types.MethodWrapperType}
 _SETS = (set, frozenset)
-_SET_POLYFILLS = os.path.join("_record", "polyfills", "sets.py")
 _LOWEST_ADDRESS = 1 << 16
 
 
@@ -228,15 +226,8 @@ def keys(r: Recorder, table: Table, in_order: bool = True) -> list[Value]:
     if not table.complete:
         _guard_keys(r, table)
     if table.base in _SETS and in_order and (table.step is None or table.written):
-        # The operations on sets give another set or a truth value, whatever the order.
-        if not r.frames or not r.frames[-1].routine.code.co_filename.endswith(_SET_POLYFILLS):
-            note_order(r, table.real)
+        set_order.note(r, table.real)
     return list(map(table.key, table.real_keys()))
-
-
-def note_order(r: Recorder, members: Any) -> None:
-    if (set if isinstance(members, set) else frozenset).__len__(members) > 1:
-        r.premises.note_order(members)
 
 
 def entries(r: Recorder, table: Table) -> list[tuple[Value, Value]]:

@@ -18,7 +18,7 @@ import torch
 from magneto._backends import GraphInput
 from magneto._errors import report_fault
 from magneto._interp.frames import Position
-from magneto._runtime.shelves import Stock, log, script_name
+from magneto._runtime.shelves import Stock, log
 from magneto._store import index, layout, location
 from magneto._store.fingerprints import Unsavable
 from magneto._torch import tensors
@@ -192,7 +192,7 @@ def _save_recording(stock: Stock, recorded: _Recorded, newer: index.Index) -> No
 
     site_key = index.site_key(recorded.positions, recorded.arrival)
     if any(history := recorded.extras.history):
-        newer.histories[script_name(), site_key] = history
+        newer.histories[stock.script, site_key] = history
     if segment := recorded.segment:
         data = encoding.encode(segment, recorded.positions, recorded.extras)
         is_wary = recorded.extras.concrete or recorded.extras.no_guesses

@@ -11,7 +11,7 @@ import torch
 from magneto._backends import GraphInput
 from magneto._errors import report_fault
 from magneto._runtime import limits, persistence
-from magneto._runtime.shelves import Stock, log, script_name
+from magneto._runtime.shelves import Stock, log
 from magneto._store import decoding, index, layout
 from magneto._store.fingerprints import Unsavable
 from magneto._store.references import Mismatch
@@ -83,7 +83,7 @@ def _candidates(stock: Stock, site: Site) -> Candidates | None:
             return None
         rows = sorted(found.rows.get(key, ()), key=lambda row: not row.is_wary)
         site.stored = Candidates(found, key, dict.fromkeys(rows, 0))
-        if history := found.histories.get((script_name(), key)):
+        if history := found.histories.get((stock.script, key)):
             _take_history(site.hints, history)
     return site.stored
 

@@ -13,6 +13,7 @@ import types
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from magneto._errors import report_fault
 from magneto._store import fingerprints, index, location
 from magneto._store.environment import environment_key
 
@@ -28,6 +29,7 @@ class Stock:
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.folder = folder
+        self.script = _script_name()  # now, as it is gone by the time Python exits
         self.found = index.read_index(self.key) if os.path.isdir(folder) else index.Index()
         self.used: dict[str, dict[str, index.Row]] = {}  # by site and digest; loaded or recorded
         self.has_aged = False  # what this process did not use has been made older
@@ -53,7 +55,11 @@ class Shelf:
         if folder is None:
             return None
         if stock is None or stock.folder != folder:
-            stock = self._stock = Stock(self._name, folder)
+            try:
+                stock = self._stock = Stock(self._name, folder)
+            except Exception as fault:
+                report_fault("Magneto failed to read its cache", fault, "It records instead.")
+                return None
         return stock
 
     def forget(self) -> None:
@@ -83,7 +89,7 @@ def _plain(value: Any) -> Any:
     return value if type(value) in (bool, int, float, str) else fingerprints.title(value)
 
 
-def script_name() -> str:
+def _script_name() -> str:
     return os.path.basename(str(getattr(sys.modules.get("__main__"), "__file__", "")))
 
 
