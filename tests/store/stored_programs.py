@@ -14,6 +14,7 @@ import math
 import random
 import re
 import sys
+import typing
 import warnings
 
 import numpy as np
@@ -22,6 +23,7 @@ import torch
 import torch.nn.functional as F
 from stored_library import EDIT
 from torch import nn
+from torch.nn import attention
 
 import magneto
 
@@ -190,7 +192,7 @@ def patched_torch():
 @program
 def library_version():
     np.__version__ += EDIT("", ".post1")
-    return lambda x: x * float(np.tanh(0.5)) + np.random.rand()
+    return lambda x: x * float(np.tanh(np.finfo(np.float16).eps)) + np.random.rand()
 
 
 @program
@@ -202,6 +204,39 @@ def after_a_break():
         return library.after_break(y)
 
     return fn
+
+
+@program
+def generator_across_a_break():
+    @contextlib.contextmanager
+    def block(seen):
+        yield
+        seen.append(EDIT(1, 2))
+
+    def fn(x):
+        with block(seen := []):
+            magneto.graph_break()
+        return x * seen[0]
+
+    return fn
+
+
+@program
+def type_alias():
+    class Thing:
+        pass
+
+    union, optional = Thing | EDIT(int, str), typing.Optional[Thing]
+    return lambda x: x + isinstance(1, union) + len(list[optional].__args__)
+
+
+@program
+def script_function():
+    def doubled(x: torch.Tensor, gain: float):
+        return x * gain * EDIT(2, 3)
+
+    scripted = torch.jit.script(doubled)
+    return lambda x: scripted(x, 0.5)
 
 
 @program
@@ -279,6 +314,15 @@ def same_set_without_order():
 
 
 @program
+def same_limits_and_attention_choice():
+    def fn(x):
+        with attention.sdpa_kernel(attention.SDPBackend.MATH):
+            return x * torch.finfo(torch.half).eps + torch.iinfo(torch.int8).max
+
+    return fn
+
+
+@program
 def same_warning_and_error():
     def fn(x):
         warnings.warn("careful", stacklevel=1)
@@ -311,6 +355,14 @@ def settling_cache():
         return 2
 
     return lambda x: x * gain()
+
+
+@program
+def settling_subclass():
+    class Tagged(torch.Tensor):
+        pass
+
+    return (lambda x: (x * 2).T), [(X.as_subclass(Tagged),)]
 
 
 @program
@@ -404,8 +456,9 @@ def report(make):
     fn, calls = made if type(made) is tuple else (made, [(X,)])
     compiled = magneto.compile(fn, backend="eager")
     got = [observe(compiled, args) for args in calls * 2]
-    if make.__name__.startswith("settling"):
+    if make is PROGRAMS["settling_cache"]:  # an uncompiled run must find it empty too
         fn = make()
+    magneto.wait()  # a trace for a class that has been freed is not saved
     counts = magneto.stats(compiled)
     want = [observe(fn, args) for args in calls * 2]
     return {"got": got, "want": want, **dataclasses.asdict(counts)}

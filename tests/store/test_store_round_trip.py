@@ -99,10 +99,8 @@ def test_a_backend_is_given_the_same_inputs():
 
 def test_a_loaded_trace_is_guarded_and_keeps_nothing_alive():
     class Scaled:
-        gain = 2
-
         def __call__(self, x):
-            return x * self.gain
+            return x * 2
 
     x = torch.ones(2)
     magneto.compile(Scaled(), backend="eager")(x)

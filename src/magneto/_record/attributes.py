@@ -18,6 +18,7 @@ from magneto._record.stops import Stop
 from magneto._record.values import NONE, Bound, Constant, Input, Made, Result, Value
 from magneto._torch import ambient, modules
 from magneto._trace import effects, steps
+from magneto._trace.checks import field_index
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -226,7 +227,7 @@ def _describe(r: Recorder, attribute: Value, obj: Value | None, cls: type) -> An
         if getter and not r.is_object(getter, None):
             return _Getter(getter, [obj])
     elif obj is not None and kind is _TupleGetter:
-        index = r.read(attribute.real.__reduce__()[1][0], steps.CALL, _index, attribute.step)
+        index = r.read(field_index(attribute.real), steps.CALL, field_index, attribute.step)
         return sequences.item(r, obj, r.pin(index))
     elif obj is not None and kind in _FIELD_TYPES:
         return _read_field(r, attribute, obj)
@@ -237,10 +238,6 @@ def _describe(r: Recorder, attribute: Value, obj: Value | None, cls: type) -> An
 def _check_owner(descriptor: Value, cls: type) -> None:
     if not type.__subclasscheck__(descriptor.real.__objclass__, cls):
         raise Stop(stops.RAISES, "a descriptor of another class")
-
-
-def _index(getter: Any) -> int:
-    return getter.__reduce__()[1][0]  # type: ignore[no-any-return]
 
 
 def _identify(r: Recorder, descriptor: Value) -> tuple[type, str]:

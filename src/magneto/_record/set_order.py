@@ -7,20 +7,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
+_POLYFILLS = "magneto._record.polyfills."
+
 
 def note(r: Recorder, members: Any) -> None:
-    base: Any = set if issubclass(type(members), set) else frozenset
-    if base.__len__(members) > 1 and not _is_lost(r, base.__iter__(members)):
+    if len(items := _items(members)) > 1 and not _is_lost(r, members, items):
         r.premises.note_order(members)
 
 
-def _is_lost(r: Recorder, members: Any) -> bool:
+def _items(members: Any) -> list[Any]:
+    base: Any = set if issubclass(type(members), set) else frozenset
+    return list(base.__iter__(members))
+
+
+def _is_lost(r: Recorder, members: Any, items: list[Any]) -> bool:
     """Whether the running polyfill gives the same result for any order."""
-    if not r.frames:
-        return False
-    frame = r.frames[-1]
-    module = dict.get(frame.function.real.__globals__, "__name__")
-    if module == "magneto._record.polyfills.builtins" and frame.routine.code.co_name == "_sorted":
-        key = frame.locals[frame.routine.slot_names.index("key")]
-        return key.real is None and all(type(member) is str for member in members)
-    return module == "magneto._record.polyfills.sets"  # each gives a set or a truth value
+    for frame in reversed(r.frames):
+        module = dict.get(frame.function.real.__globals__, "__name__")
+        if module == f"{_POLYFILLS}sets" and frame is r.frames[-1]:
+            return True  # each gives a set or a truth value
+        if module == f"{_POLYFILLS}builtins" and frame.routine.code.co_name == "_sorted":
+            iterable, key = frame.locals[:2]
+            return iterable.real is members and key.real is None and {*map(type, items)} == {str}
+        if not (type(module) is str and module.startswith(_POLYFILLS)):
+            break
+    return False

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magneto import _intrinsics
+from magneto._bytecode.decode import decode as routine_of
 from magneto._interp.frames import Position
 from magneto._store import layout
 from magneto._store.environment import gpu_key
@@ -116,6 +117,10 @@ class _Decoder:
             value = operand = sys.intern(content) if _is_word(content) else content
         elif tag == layout.NAME:
             value = operand = Name(content)
+        elif tag == layout.POSITION:
+            if type(found := self._values[slots[0]]) is Position:
+                self._pairing.offer(content[0], found.routine.code)
+            value = operand = Position(routine_of(self._pairing.get(content[0])), *content[1:])
         elif tag == layout.PICKLED:
             value = operand = self._unpickled(content)
         else:

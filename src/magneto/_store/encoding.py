@@ -21,7 +21,7 @@ from magneto._interp.frames import Position
 from magneto._interp.standins import Place, is_hidden
 from magneto._store import layout
 from magneto._store.environment import gpu_key
-from magneto._store.fingerprints import Unsavable, module_name
+from magneto._store.fingerprints import Unsavable, is_alias, module_name
 from magneto._store.references import References
 from magneto._torch.tensors import TensorSpec
 from magneto._trace import steps
@@ -35,7 +35,8 @@ _PROTOCOL = 5
 _LITERALS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _VALUES = _LITERALS | {tuple, list, slice, range, frozenset, type(...), type(NotImplemented)}
 _VALUES |= {torch.Size, torch.device, torch.finfo, torch.iinfo, weakref.ref, Node, Name}
-_VALUES |= {types.GenericAlias, types.UnionType}
+_VALUES |= {types.MethodWrapperType}
+_NUMPY_VALUES = ("generic", "dtype", "ndarray", "finfo", "iinfo")
 # For each expression, the operands that it takes as the very objects that they are.
 _BY_IDENTITY = {steps.IS: (0, 1), steps.IS_NOT: (0, 1), steps.NAMESPACE: (0,)}
 _STORED_APART = ("checks", "premises")
@@ -65,8 +66,12 @@ class _Encoder:
         self._site = [position.routine.code for position in site]
         self._pool: list[tuple[int, Any]] = []
         self._slots: dict[Any, int] = {}
-        guarded = (step.args[1] for step in self.checks if step.expression == steps.IS)
-        codes = [*self._site, *(each for each in guarded if type(each) is types.CodeType)]
+        codes = list(self._site)
+        for step in self.checks:
+            if step.expression == steps.IS and type(step.args[1]) is types.CodeType:
+                codes.append(step.args[1])
+            elif step.expression == steps.EQUALS and type(step.args[1]) is Position:
+                codes.append(step.args[1].routine.code)
         for code in {id(code): code for code in codes}.values():
             self.references.note_code(code)
             self.files.setdefault(code.co_filename, _Pointer(layout.FILE, code))
@@ -139,16 +144,19 @@ class _Encoder:
     def _slot(self, step: Step, position: int, operand: Any) -> int:
         kind, expression = type(operand), step.expression
         is_itself = position in _BY_IDENTITY.get(expression, ())
+        is_itself &= not (expression == steps.NAMESPACE and _is_numpy_limits(operand))
         is_itself |= expression == steps.TRUE and kind is list  # the recorder has adopted it
         is_itself |= expression == steps.CALL and step.args[0] is id
         is_found = position == 1 and expression in layout.FINDING
         entry: tuple[int, Any]
         if is_itself and kind is not Weak and is_value(operand) and not _is_unique(operand):
-            return self._pooled((layout.REFERENCE, self.refer(operand)))
+            return self._pooled((layout.REFERENCE, self.refer(operand, is_found)))
         if slot := self._slots.get(id(operand)):
             return slot
         if kind is Weak:
             entry = layout.WEAK_REFERENCE, self.refer(_alive(operand.ref), is_found)
+        elif kind is Position and expression == steps.EQUALS:  # of a suspended generator
+            entry = layout.POSITION, (self.refer(operand.routine.code, True), *operand[1:])
         elif kind is Name:
             entry = layout.NAME, str(operand)
         elif kind in _LITERALS or (kind is list and {*map(type, operand)} <= {str}):
@@ -214,6 +222,8 @@ class _Pickler(pickle.Pickler):
             return weakref.ref, (_alive(obj),)
         if kind in (torch.finfo, torch.iinfo):
             return kind, (getattr(torch, obj.dtype),)
+        if _is_numpy_limits(obj):
+            return kind, (obj.dtype,)
         if kind is torch.device:
             encoder.devices.add(obj)
         if is_value(obj):
@@ -260,13 +270,19 @@ def is_value(obj: Any) -> bool:
         return True
     if issubclass(kind, (type, enum.Enum)):
         return False
+    if is_alias(obj):
+        return True
     package = module_name(kind).partition(".")[0]
     if package == "numpy":  # an array only ever comes from the program's constants
-        return any(base.__name__ in ("generic", "dtype", "ndarray") for base in mro_of(kind))
+        return any(base.__name__ in _NUMPY_VALUES for base in mro_of(kind))
     if package != "magneto":
         return False
     own = namespace_of(kind)
     return issubclass(kind, tuple) or "__dataclass_fields__" in own or "__reduce__" in own
+
+
+def _is_numpy_limits(obj: Any) -> bool:
+    return module_name(type(obj)) == "numpy" and type(obj).__name__ in ("finfo", "iinfo")
 
 
 def _alive(ref: Any) -> Any:

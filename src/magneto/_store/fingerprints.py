@@ -15,6 +15,9 @@ import sys
 import types
 from typing import Any
 
+import torch
+
+from magneto._torch import tensors
 from magneto._trace.checks import mro_of, namespace_of
 
 # The recorder knows objects of these by identity, and only theirs are looked up by name.
@@ -23,8 +26,9 @@ _OWN_VERSIONS = ("numpy", "einops")  # the others' are part of the environment
 _IMMUTABLE, _HEAP_TYPE = 1 << 8, 1 << 9
 _CLASS_FIELDS = ("__name__", "__basicsize__", "__itemsize__", "__dictoffset__", "__weakrefoffset__")
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_TYPING_ALIASES = ("_GenericAlias", "_UnionGenericAlias", "_CallableGenericAlias")
 _METHOD_TYPES = (classmethod, staticmethod, types.MethodType)
-_CachedFunction: Any = type(functools.cache(len))
+CachedFunction: Any = type(functools.cache(len))
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 DESCRIPTOR_TYPES = (
@@ -51,6 +55,14 @@ def class_field(cls: type, name: str) -> Any:
 
 def is_immutable(cls: type) -> bool:
     return bool(class_field(cls, "__flags__") & _IMMUTABLE)
+
+
+def is_alias(obj: Any) -> bool:
+    """Such as `list[int]`, `int | None` or `Optional[int]`."""
+    kind = type(obj)
+    if kind is types.GenericAlias or kind is types.UnionType:
+        return True
+    return module_name(kind) == "typing" and kind.__name__ in _TYPING_ALIASES
 
 
 def is_cython_function(obj: Any) -> bool:
@@ -105,13 +117,17 @@ def _facts(obj: Any) -> Any:
     if kind in C_FUNCTION_TYPES:
         module = getattr(obj, "__module__", None)
         return obj.__name__, _sketch(module), title(obj.__self__), _version(module)
+    if kind is torch.jit.ScriptFunction:  # what is traced is its source, which is linked to it
+        return str(obj.schema), tensors.script_source(obj) is None
+    if is_alias(obj):  # its parts are linked to it
+        return len(obj.__args__), _sketch(getattr(obj, "_name", None))
     if is_cython_function(obj):
         return obj.__qualname__, _version(obj.__globals__.get("__name__"))
     if kind is types.ModuleType:
         return _sketch(vars(obj).get("__name__"))
     if kind is re.Pattern:
         return obj.pattern, obj.flags
-    if kind is _CachedFunction:
+    if kind is CachedFunction:
         return fingerprint(obj.__wrapped__)
     if kind in _METHOD_TYPES or title(kind) == "builtins.instancemethod":
         return fingerprint(obj.__func__)

@@ -10,9 +10,9 @@ from magneto._trace import steps
 from magneto._trace.steps import Guard, Step
 
 # How an entry of the pool is stored.
-LITERAL, NAME, PICKLED = range(3)
+LITERAL, NAME, POSITION, PICKLED = range(4)
 # What a pointer, in the pool or in a pickle, stands for.
-REFERENCE, WEAK_REFERENCE, FILE, CHECK, CLASS_OF_CHECK = range(3, 8)
+REFERENCE, WEAK_REFERENCE, FILE, CHECK, CLASS_OF_CHECK = range(4, 9)
 FINDING = (steps.IS, steps.TYPE_IS)  # guards that show what their second operand is here
 HASH_WITNESS = "any text shows the seed"
 

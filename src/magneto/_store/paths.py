@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import types
+import typing
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import torch
 from magneto._interp.standins import is_hidden
 from magneto._store import fingerprints
 from magneto._store.fingerprints import is_class, is_immutable, is_known_package, module_name, title
-from magneto._torch import dispatch
+from magneto._torch import dispatch, tensors
 from magneto._trace.checks import mro_of, namespace_of
 
 Move = tuple[str, Any]  # a key of MOVES, and its argument
@@ -55,6 +56,8 @@ MOVES: dict[str, Callable[[Any, Any], Any]] = {
     "field": _field,
     "member": lambda cls, name: namespace_of(cls)["_member_map_"][name],
     "constant": lambda code, index: code.co_consts[index],
+    "argument": lambda alias, index: alias.__args__[index],
+    "script source": lambda function, _: tensors.script_source(function),
     "base": lambda cls, index: mro_of(cls)[index],
     "subclass": _subclass_in_c,
     "type": lambda obj, _: type(obj),
@@ -117,6 +120,13 @@ def _guesses(obj: Any) -> Iterator[Path]:
             for module in (obj.__module__, home):
                 yield from _dotted(module, obj.__qualname__)
                 yield from _dotted(module, obj.__name__)
+                yield from _dotted(module, obj.__qualname__, ("field", "__wrapped__"))
+    elif kind is fingerprints.CachedFunction:
+        if is_known_package(home := obj.__module__):
+            yield from _dotted(home, obj.__qualname__)
+    elif fingerprints.is_alias(obj) or kind is typing.TypeVar:
+        yield from _holders(obj, Path("typing", ()), typing)
+        return
     elif kind in fingerprints.DESCRIPTOR_TYPES:
         yield Path(obj.__objclass__, (("name", obj.__name__),))
         return
@@ -141,7 +151,7 @@ def _guesses(obj: Any) -> Iterator[Path]:
         yield Path("sys", (("name", "modules"),))
         yield Path(str(obj.get("__name__")), (("names", None),))
         return
-    elif issubclass(kind, (list, set, torch.Tensor, torch.nn.Module)):
+    elif issubclass(kind, (list, set, torch.Tensor, torch.nn.Module, torch.jit.ScriptFunction)):
         return
     if is_known_package(home) or home.startswith("pybind11"):
         yield from _search(obj, home)

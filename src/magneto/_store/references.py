@@ -10,11 +10,14 @@ import enum
 import re
 import types
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from torch.jit import ScriptFunction
 
 from magneto._store import fingerprints, paths
-from magneto._store.fingerprints import Unsavable, fingerprint, is_class, title
+from magneto._store.fingerprints import Unsavable, fingerprint, is_alias, is_class, title
 from magneto._store.paths import Move
+from magneto._torch import tensors
 from magneto._trace.checks import mro_of
 
 
@@ -53,13 +56,13 @@ class References:
     def is_constant_of_code(self, obj: Any) -> bool:
         return id(obj) in self._constants
 
-    def index(self, obj: Any) -> int:
+    def index(self, obj: Any, is_linked: bool = False) -> int:
         if id(obj) in self._indices:
             return self._indices[id(obj)]
         holder = self._constants.get(id(obj))
         path = paths.Path(holder[0], (("constant", holder[1]),)) if holder else paths.path_to(obj)
         by_guard = _may_be_found_by_guard(obj, path is not None)
-        if path is None and not by_guard:
+        if path is None and not (by_guard or is_linked):
             raise Unsavable(f"it holds {title(obj)}, which has no name")
         reference = Reference(title(obj), fingerprint(obj), None, by_guard, is_class(obj), [])
         index = self._indices[id(obj)] = len(self.table)
@@ -74,6 +77,13 @@ class References:
             for position, base in enumerate(mro_of(obj)):
                 if base is not obj:
                     reference.links.append((("base", position), self.index(base)))
+        if type(obj) is ScriptFunction and (source := tensors.script_source(obj)):
+            reference.links.append((("script source", None), self.index(source, is_linked=True)))
+        if is_alias(obj):
+            for position, argument in enumerate(obj.__args__):
+                reference.links.append((("argument", position), self.index(argument)))
+            if hasattr(obj, "__origin__"):
+                reference.links.append((("field", "__origin__"), self.index(obj.__origin__)))
         if is_class(obj) or issubclass(type(obj), enum.Enum):
             reference.links.append((("type", None), self.index(type(obj))))
         return index
@@ -103,7 +113,9 @@ def _may_be_found_by_guard(obj: Any, has_path: bool) -> bool:
     kind = type(obj)
     if is_class(obj):  # those that the recorder knows by identity are only ever found by name
         return not (has_path and fingerprints.is_known_package(fingerprints.module_name(obj)))
-    return kind in (types.CodeType, re.Pattern) or issubclass(kind, enum.Enum)
+    if is_alias(obj) or kind is TypeVar:
+        return not has_path
+    return kind in (types.CodeType, re.Pattern, ScriptFunction) or issubclass(kind, enum.Enum)
 
 
 class Pairing:

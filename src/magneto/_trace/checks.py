@@ -238,3 +238,8 @@ def or_unreadable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     except Exception as error:
         raise LookupError from error
+
+
+def field_index(getter: Any) -> int:
+    """Of a named tuple's field."""
+    return getter.__reduce__()[1][0]  # type: ignore[no-any-return]

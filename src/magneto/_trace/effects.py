@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 import random
 import types
 from collections.abc import Iterator
@@ -87,3 +89,21 @@ def float_tensor(value: float) -> torch.Tensor:
 def shuffled(generator: random.Random, items: tuple[Any, ...]) -> list[Any]:
     random.Random.shuffle(generator, result := list(items))
     return result
+
+
+def new_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    made = functools.partial(print)
+    made.__setstate__((function, args, keywords, None))  # type: ignore[attr-defined]
+    return made
+
+
+def new_methodcaller(args: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
+    return operator.methodcaller(*args, **dict(keywords))
+
+
+def methodcaller_parts(caller: Any) -> tuple[Any, ...]:
+    """The inverse of `effects.new_methodcaller`."""
+    maker, args = caller.__reduce__()
+    if maker is operator.methodcaller:
+        return args, ()
+    return (*maker.args, *args), tuple(maker.keywords.items())

@@ -14,16 +14,10 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import calls_instances_of, handles
 from magneto._record.stops import Stop, name_of
 from magneto._record.values import NONE, Constant, Made, Result, Value, reals
-from magneto._trace import checks, steps
+from magneto._trace import checks, effects, steps
 
 Arguments = list[Value]
 Keywords = dict[str, Value]
-
-
-def _new_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    made = functools.partial(print)
-    made.__setstate__((function, args, keywords, None))  # type: ignore[attr-defined]
-    return made
 
 
 @handles(functools.partial)
@@ -38,7 +32,7 @@ def _partial(r: Recorder, function: Value, /, *args: Value, **kwargs: Value) -> 
             function, earlier, named = _partial_parts(r, function)
             args, kwargs = (*earlier, *args), {**named, **kwargs}
     parts = function, sequences.new_tuple(args), tables.new_namespace(kwargs)
-    made = Made(_new_partial(*reals(parts)), _new_partial, *parts)
+    made = Made(effects.new_partial(*reals(parts)), effects.new_partial, *parts)
     return fields.given(made, func=parts[0], args=parts[1], keywords=parts[2])
 
 
@@ -83,25 +77,13 @@ def _getter(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Re
     return r.run(polyfill, args[0], sequences.new_tuple(fields.made_from(r, callee)))
 
 
-def _new_methodcaller(args: tuple[Any, ...], keywords: tuple[Any, ...]) -> Any:
-    return operator.methodcaller(*args, **dict(keywords))
-
-
-def _methodcaller_parts(caller: Any) -> tuple[Any, ...]:
-    """The inverse of `_new_methodcaller`."""
-    maker, args = caller.__reduce__()
-    if maker is operator.methodcaller:
-        return args, ()
-    return (*maker.args, *args), tuple(maker.keywords.items())
-
-
 @handles(operator.methodcaller)
 def _methodcaller(r: Recorder, name: Value, /, *args: Value, **kwargs: Value) -> Value:
     if type(pure.literal(r, name)) is not str:
         raise Stop(stops.RAISES, "methodcaller")
     pairs = [sequences.new_tuple((Constant(key), value)) for key, value in kwargs.items()]
     parts = sequences.new_tuple((name, *args)), sequences.new_tuple(pairs)
-    return Made(_new_methodcaller(*reals(parts)), _new_methodcaller, *parts)
+    return Made(effects.new_methodcaller(*reals(parts)), effects.new_methodcaller, *parts)
 
 
 @calls_instances_of(operator.methodcaller)
@@ -110,8 +92,8 @@ def _call_method(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) 
         raise Stop(stops.RAISES, name_of(callee.real))
     if isinstance(callee, Made):
         return r.run(protocols.apply_methodcaller, args[0], *callee.args)
-    real = _methodcaller_parts(callee.real)
-    parts = r.read(real, steps.CALL, _methodcaller_parts, r.entry_operand(callee))
+    real = effects.methodcaller_parts(callee.real)
+    parts = r.read(real, steps.CALL, effects.methodcaller_parts, r.entry_operand(callee))
     return r.run(protocols.apply_methodcaller, args[0], *sequences.values(r, parts))
 
 

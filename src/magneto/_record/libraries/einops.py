@@ -13,17 +13,15 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
 from magneto._record.values import Constant, Result, Value, reals
+from magneto._trace.einops_backend import TORCH_BACKEND
 
-# Its constructor imports a module that, in some releases, imports Dynamo.
-_TORCH_BACKEND: Any = object.__new__(_backends.TorchBackend)
-_TORCH_BACKEND.torch = torch
 _APPLY_TO_SHAPE = einops._reconstruct_from_shape_uncached
 
 
 @handles(_backends.get_backend)
 def _backend(r: Recorder, tensor: Value, /) -> Result:
     if issubclass(r.type_of(tensor), torch.Tensor):
-        return r.adopt(_TORCH_BACKEND)
+        return r.adopt(TORCH_BACKEND)
     return r.enter(Constant(_backends.get_backend), [tensor], {})
 
 
