@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import CellType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -27,8 +28,9 @@ def _is_lost(r: Recorder, members: Any, items: list[Any]) -> bool:
         if module == f"{_POLYFILLS}sets" and frame is r.frames[-1]:
             return True  # each gives a set or a truth value
         if module == f"{_POLYFILLS}builtins" and frame.routine.code.co_name == "_sorted":
-            iterable, key = frame.locals[:2]
-            return iterable.real is members and key.real is None and {*map(type, items)} == {str}
+            iterable, key = (each.real for each in frame.locals[:2])
+            key = key.cell_contents if type(key) is CellType else key
+            return iterable is members and key is None and {*map(type, items)} == {str}
         if not (type(module) is str and module.startswith(_POLYFILLS)):
             break
     return False

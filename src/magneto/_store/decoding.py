@@ -54,7 +54,7 @@ class _Decoder:
         self._weak: dict[int, Weak] = {}
         # By slot, so the pool's entries run backwards from the end: as checks see them, and as
         # steps hold them.
-        self._values: list[Any] = [_UNLOADED] * (len(stored.checks) + len(stored.pool))
+        self._values: list[Any] = [_UNLOADED] * (len(stored.checks.counts) + len(stored.pool))
         self._operands = self._values.copy()
 
     def decode(self, site: Sequence[Position], frames: Any, result: Any) -> Loaded:
@@ -70,7 +70,7 @@ class _Decoder:
         _, fields, chosen, extras = self._unpickled(stored.rest)
         options = tuple((at, self._options(*mark)) for at, mark in chosen)
         fields["traits"] = fields["traits"]._replace(specialize_on=options)
-        made = self._operands[: len(stored.checks)]
+        made = self._operands[: len(stored.checks.counts)]
         return Loaded(
             Segment(checks=made, premises=Premises(), **fields),
             extras,
@@ -80,8 +80,10 @@ class _Decoder:
 
     def _run_checks(self, frames: Any, result: Any) -> None:
         values, operands, functions = self._values, self._operands, functions_for(frames, result)
-        for index, check in enumerate(self._stored.checks):
-            is_guard, expression, slots, required, keywords, label = check
+        all_slots, end = self._stored.operands, 0
+        for index, check in enumerate(zip(*self._stored.checks, strict=True)):
+            is_guard, expression, count, required, keywords, label = check
+            slots, end = all_slots[end : end + count], end + count
             for slot in slots:
                 if values[slot] is _UNLOADED:
                     self._load_operand(slot, expression if is_guard else "", slots)
@@ -90,9 +92,8 @@ class _Decoder:
             operands[index] = layout.new_step(is_guard, expression, held, required, keywords, label)
             try:
                 if keywords:
-                    count = len(keywords)
-                    named = dict(zip(keywords, args[-count:], strict=True))
-                    value = args[0](*args[1:-count], **named)
+                    named = dict(zip(keywords, args[-len(keywords) :], strict=True))
+                    value = args[0](*args[1 : -len(keywords)], **named)
                 else:
                     value = functions[expression](*args)
             except KeyError as missing:

@@ -37,8 +37,7 @@ _VALUES = _LITERALS | {tuple, list, slice, range, frozenset, type(...), type(Not
 _VALUES |= {torch.Size, torch.device, torch.finfo, torch.iinfo, weakref.ref, Node, Name}
 _VALUES |= {types.MethodWrapperType}
 _NUMPY_VALUES = ("generic", "dtype", "ndarray", "finfo", "iinfo")
-# For each expression, the operands that it takes as the very objects that they are.
-_BY_IDENTITY = {steps.IS: (0, 1), steps.IS_NOT: (0, 1), steps.NAMESPACE: (0,)}
+_BY_IDENTITY = (steps.IS, steps.IS_NOT, steps.NAMESPACE)  # a copy of an operand will not do
 _STORED_APART = ("checks", "premises")
 
 
@@ -95,7 +94,7 @@ class _Encoder:
         self.references.check_order(self._uses)
         gpus = gpu_key(self.devices) if torch.cuda.is_initialized() else {}
         marks = {self.checks[s]: layout.without_predicates(m) for s, m in premises.marks.items()}
-        parts = self.references.table, site, self._pool, checks, rest
+        parts = self.references.table, site, self._pool, *checks, rest
         return layout.Stored(*parts, gpus, filenames, hash_of_witness, marks, segment.has_overrides)
 
     def refer(self, obj: Any, is_found: bool = False) -> int:
@@ -112,42 +111,51 @@ class _Encoder:
             if mark.specialize_on is options
         )
 
-    def _encode_checks(self) -> list[layout.Check]:
-        numbers, slots = self.checks, self._slots
-        encoded: list[layout.Check] = []
-        for step in numbers:
-            if step.expression == steps.IS_NOT and type(step.args[1]) in (str, int, bytes):
-                step = self._by_value(step)
-            expression, operands = step.expression, []
-            # An operand is the same for every step, but for one that takes it by identity.
-            is_usual = expression not in _BY_IDENTITY and expression != steps.TRUE
-            for position, arg in enumerate(step.args):
-                if type(arg) is Step:
-                    operands.append(numbers[arg])
-                elif is_usual and (slot := slots.get(id(arg))):
-                    operands.append(slot)
-                else:
-                    operands.append(self._slot(step, position, arg))
-            is_guard = type(step) is Guard
-            encoded.append(
-                (is_guard, expression, operands, step.required, step.keywords, step.label)
-            )
-        return encoded
+    def _encode_checks(self) -> tuple[layout.Checks, list[int]]:
+        checks = [self._by_value(s) if s.expression == steps.IS_NOT else s for s in self.checks]
+        # The slots of operands, by id: of steps alone, then with those met in each kind of use.
+        of_steps = {id(step): index for step, index in self.checks.items()}
+        as_values, as_themselves = of_steps.copy(), of_steps.copy()
+        by_expression = {steps.IS: as_themselves, steps.IS_NOT: as_themselves}
+        by_expression |= {steps.NAMESPACE: of_steps, steps.TRUE: of_steps}
+        operands = []
+        for step in checks:
+            args = step.args
+            known = by_expression.get(step.expression, as_values)
+            if args and args[0] is id:
+                known = of_steps
+            for arg in args:
+                if (slot := known.get(id(arg))) is None:
+                    slot = self._slot(step, arg)
+                    if known is not of_steps:
+                        known[id(arg)] = slot
+                operands.append(slot)
+        columns = layout.Checks(
+            [type(step) is Guard for step in checks],
+            [step.expression for step in checks],
+            [len(step.args) for step in checks],
+            [step.required for step in checks],
+            [step.keywords for step in checks],
+            [step.label for step in checks],
+        )
+        return columns, operands
 
     def _by_value(self, guard: Step) -> Step:
         """A stricter guard, if no other process could find the very object that it rules out."""
         literal = guard.args[1]
+        if type(literal) not in (str, int, bytes):
+            return guard
         if _is_unique(literal) or self.references.is_constant_of_code(literal):
             return guard
         return Guard(steps.CALL, (differs, *guard.args), True)
 
-    def _slot(self, step: Step, position: int, operand: Any) -> int:
+    def _slot(self, step: Step, operand: Any) -> int:
         kind, expression = type(operand), step.expression
-        is_itself = position in _BY_IDENTITY.get(expression, ())
+        is_itself = expression in _BY_IDENTITY
         is_itself &= not (expression == steps.NAMESPACE and _is_numpy_limits(operand))
         is_itself |= expression == steps.TRUE and kind is list  # the recorder has adopted it
         is_itself |= expression == steps.CALL and step.args[0] is id
-        is_found = position == 1 and expression in layout.FINDING
+        is_found = expression in layout.FINDING and operand is step.args[1]
         entry: tuple[int, Any]
         if is_itself and kind is not Weak and is_value(operand) and not _is_unique(operand):
             return self._pooled((layout.REFERENCE, self.refer(operand, is_found)))

@@ -16,16 +16,25 @@ REFERENCE, WEAK_REFERENCE, FILE, CHECK, CLASS_OF_CHECK = range(4, 9)
 FINDING = (steps.IS, steps.TYPE_IS)  # guards that show what their second operand is here
 HASH_WITNESS = "any text shows the seed"
 
-# The arguments of `new_step`. Each operand is the index of an earlier check, or the complement of
-# an index into the pool.
-Check = tuple[bool, str, list[int], bool, tuple[str, ...], str | None]
+
+class Checks(NamedTuple):
+    """By column, since an object for each of thousands would keep the garbage collector busy."""
+
+    are_guards: list[bool]
+    expressions: list[str]
+    counts: list[int]  # of operands
+    required: list[bool]
+    keywords: list[tuple[str, ...]]
+    labels: list[str | None]
 
 
 class Stored(NamedTuple):
     references: list[Reference]
     site: list[int]  # the code of the frames that it begins with
     pool: list[tuple[int, Any]]
-    checks: list[Check]
+    checks: Checks
+    # Of all the checks. Each is the index of an earlier one, or the complement of one in the pool.
+    operands: list[int]
     rest: bytes  # the segment's other fields and what came with it, pickled
     gpus: dict[str, str]
     filenames: dict[int, str]  # of code, if the program may have read them

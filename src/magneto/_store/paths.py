@@ -178,17 +178,17 @@ def _to_own_code(code: types.CodeType) -> Iterator[Path]:
 def _search(obj: Any, home: str) -> Iterator[Path]:
     """The modules that the other process is most likely to have come first."""
     usual = ["builtins", "types", "torch", home, home.partition(".")[0], "torch.nn.functional"]
-    for module in usual:
+    for module in [home] if home.startswith("magneto.") else dict.fromkeys(usual):
         yield from _holders(obj, Path(module, ()), sys.modules.get(module))
-    loaded = [name for name in list(sys.modules) if is_known_package(name)]
-    own = sorted((n for n in loaded if n.startswith("magneto.")), key=lambda n: "._record" in n)
+    loaded = list(sys.modules)
+    own = sorted((n for n in loaded if n[:8] == "magneto."), key=lambda n: "._record" in n)
     for module in own:
         yield from _holders(obj, Path(module, ()), sys.modules.get(module))
     for module in (*usual, "torch._C", *own):
         for name, cls in list(_names_in(sys.modules.get(module)).items()):
             if is_class(cls):
                 yield from _holders(obj, Path(module, (("name", name),)), cls)
-    for module in loaded:
+    for module in filter(is_known_package, loaded):
         yield from _holders(obj, Path(module, ()), sys.modules.get(module))
 
 
