@@ -49,6 +49,8 @@ class Job:
         process = settings.current()
         if settings.caches_are_disabled(process):
             raise NotPortable("torch's caches are disabled, and a worker's result comes by them")
+        if not settings.default_tensor_type_is_cpu():
+            raise NotPortable("the default tensor type is a GPU's, which a worker does not adopt")
         described = layouts.without_memory(inputs)
         uses_cuda = any(device.type == "cuda" for device in layouts.devices_of(described)) or (
             "cuda" in listing.identity and torch.cuda.is_available()
@@ -101,14 +103,13 @@ def worker_launch() -> Launch:
     for name in ("CUDA_VISIBLE_DEVICES", "PATH"):
         if name in os.environ:
             variables[name] = os.environ[name]
+    gpu = str(torch.cuda.current_device()) if torch.cuda.is_initialized() else ""
     return Launch(
         "magneto._tiers.service",
         worker_identity(),
         tuple(variables.items()),
         settings.wants_logs(),
-        hints=(
-            (GPU_VARIABLE, str(torch.cuda.current_device()) if torch.cuda.is_initialized() else ""),
-        ),
+        os.environ | {GPU_VARIABLE: gpu},
     )
 
 

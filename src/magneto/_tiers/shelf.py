@@ -54,6 +54,12 @@ def keep(key: str, varies: bool, reply: bytes) -> None:
     _write(slots[zlib.crc32(repr(found.conditions).encode()) % len(slots)], reply)
 
 
+def forget(key: str, varies: bool) -> None:
+    for slot in _slots(key, varies):
+        folder.remove(KIND, slot)
+        _unsaved.pop(slot, None)
+
+
 def _slots(key: str, varies: bool) -> list[str]:
     return [f"{key} {slot}" for slot in range(MAX_VARIANTS if varies else 1)]
 

@@ -31,7 +31,7 @@ _UNCOMPILED = "The graph runs uncompiled."
 _QUICK_TO_LOAD = (Form.LEAN, Form.UNCOMPILED)
 
 log = logging.getLogger("magneto.tiers")
-unfinished: weakref.WeakSet[Tiers] = weakref.WeakSet()
+unfinished: weakref.WeakKeyDictionary[Tiers, None] = weakref.WeakKeyDictionary()
 
 
 def may_go_by_time(backend: Backend, state: ambient.Ambient) -> bool:
@@ -40,6 +40,15 @@ def may_go_by_time(backend: Backend, state: ambient.Ambient) -> bool:
         return False
     is_off = os.environ.get("MAGNETO_BACKGROUND") == "0"
     return backend.background and not state.deterministic and not is_off
+
+
+def _may_compile_now(state: ambient.Ambient) -> bool:
+    """Whether the modes that a compile does not set for itself are those of `state`."""
+    now = ambient.Ambient(*ambient.current())
+    if now.saved_tensor_hooks or now.forward_ad_level >= 0 or now.intercepted:
+        return False
+    names = "default_dtype", "deterministic", "threads"
+    return all(getattr(now, name) == getattr(state, name) for name in names)
 
 
 @dataclass
@@ -86,24 +95,34 @@ class Tiers:
 
     def stop(self) -> None:
         self._attempts_left, self._job, self._awaited = 0, None, None
-        unfinished.discard(self)
+        unfinished.pop(self, None)
 
     def collect(self) -> None:
-        """Takes up what has been built, if it is ready."""
+        """Takes up what has been built, if it is ready. It is called under any modes."""
         with compile_lock():
-            awaited = self._awaited
-            if self._job and (type(awaited) is not Ticket or awaited.outcome):
-                self._guarded(self._take_up, awaited)
+            self._collect(may_compile=_may_compile_now(self._state))
+            if not self._job:
+                unfinished.pop(self, None)
+
+    def _collect(self, may_compile: bool = True) -> None:
+        if self._job and not self._is_being_built():
+            self._guarded(self._take_up, may_compile)
+
+    def _is_being_built(self) -> bool:
+        return type(awaited := self._awaited) is Ticket and not awaited.outcome
+
+    def _finish_if_blocking(self) -> None:
+        while self._blocks and self._job:
+            if type(ticket := self._awaited) is Ticket:
+                pool.wait_for(ticket)
+            self._collect()
 
     def _dispatch(self, *args: Any) -> Sequence[Any]:
         if variant := self._variant_for(args):
             return variant.run(*args)
-        awaited = self._awaited
         if self._owes_a_result:
             self._owes_a_result = False
-        elif (type(awaited) is not Ticket or awaited.outcome) and (
-            self._attempts_left or self._job
-        ):
+        elif (self._blocks or not self._is_being_built()) and (self._attempts_left or self._job):
             self._advance(args)
             if self._blocks and (variant := self._variant_for(args)):
                 return variant.run(*args)
@@ -126,7 +145,8 @@ class Tiers:
             return
         try:
             with tensors.no_overrides():
-                self.collect()
+                self._finish_if_blocking()  # an earlier call was interrupted
+                self._collect()
                 if self._attempts_left and not self._job and not self._variant_for(args):
                     self._seek_another(with_examples(self._inputs, args))
         finally:
@@ -150,20 +170,17 @@ class Tiers:
 
     def _seek(self, inputs: Sequence[GraphInput]) -> None:
         self._attempts_left -= 1
-        unfinished.add(self)
         self._guarded(self._request, inputs)
-        while self._blocks and self._job:
-            if type(ticket := self._awaited) is Ticket:
-                pool.wait_for(ticket)
-            self.collect()
+        self._finish_if_blocking()
         if type(self._awaited) is Built and self._awaited.form in _QUICK_TO_LOAD:
             if not self._is_being_captured():
-                self.collect()
+                self._collect()
 
     def _request(self, inputs: Sequence[GraphInput] | None) -> None:
         """Finds the variant for these inputs in the cache, or else asks a worker for it."""
         job = self._job
         assert job is not None
+        unfinished[self] = None
         # In this order, because a pending job is saved before it stops being pending.
         self._awaited = pool.find(job.name)
         if inputs is not None and not self._awaited:
@@ -175,8 +192,8 @@ class Tiers:
             keep = partial(shelf.keep, job.key, self._varies)
             self._awaited = pool.submit(job.name, Ticket(worker_launch(), names.dumps(job), keep))
 
-    def _take_up(self, awaited: Ticket | Built | None) -> None:
-        job = self._job
+    def _take_up(self, may_compile: bool) -> None:
+        job, awaited = self._job, self._awaited
         assert job is not None
         if isinstance(awaited, Built):
             built = awaited
@@ -190,6 +207,8 @@ class Tiers:
         elif isinstance(built := pickle.loads(awaited.reply), Failure):
             raise built.error()
 
+        if built.form is Form.LOCAL and not may_compile:
+            return unfinished.pop(self, None)  # its next call has the right modes
         log.info("Kernels are ready: %s. %s", built.form.value, built.remark)
         with ambient.for_compiling(self._state):
             if built.form is Form.LOCAL:
@@ -197,9 +216,17 @@ class Tiers:
             elif built.form is Form.UNCOMPILED:
                 self._add(predicate(built.conditions), self._lower_tier())
             else:
-                self._add_kernels(job, built)
+                try:
+                    kernels = built.load()
+                except Exception as error:
+                    if built is not awaited:  # they are fresh from a worker
+                        raise
+                    log.info("Stored kernels fail to load, and are built again: %r", error)
+                    shelf.forget(job.key, self._varies)
+                    return self._request(None)
+                self._add_kernels(job, kernels, built.conditions)
         self._job = self._awaited = None
-        unfinished.discard(self)
+        unfinished.pop(self, None)
 
     def _compile_here(self, inputs: Sequence[GraphInput]) -> None:
         compiler, rebuild = (
@@ -213,8 +240,8 @@ class Tiers:
             predicate(variant.conditions), run if self._backend.replays else self._replaying(run)
         )
 
-    def _add_kernels(self, job: Job, built: Built) -> None:
-        kernels, name = self._replaying(built.load()), f"{job.key} {built.conditions}"
+    def _add_kernels(self, job: Job, loaded: Compiled, conditions: list[str]) -> None:
+        kernels, name = self._replaying(loaded), f"{job.key} {conditions}"
         # A clock around the forward pass says nothing of the backward one.
         if self._blocks or job.may_train or shelf.is_proven(name):
             self._recorded = None  # and with it the memory of its CUDA graphs
@@ -222,7 +249,7 @@ class Tiers:
             sizes = [at for at, each in enumerate(job.inputs) if type(each.example) is int]
             decide = partial(self._decide, len(self._variants), name, kernels)
             kernels = Contest(kernels, self._lower_tier, sizes, job.cuda_device, decide).run
-        self._add(predicate(built.conditions), kernels)
+        self._add(predicate(conditions), kernels)
 
     def _decide(self, index: int, name: str, kernels: Compiled, kernels_win: bool) -> None:
         self._variants[index].run = kernels if kernels_win else self._lower_tier()

@@ -20,6 +20,7 @@ def start_worker() -> None:
 
 def drop_queued() -> None:
     """A graph that is still in use will ask again."""
+    unfinished.clear()  # the others live on until the garbage collector runs
     pool.drop_queued()
 
 
@@ -27,8 +28,9 @@ def wait_for_kernels() -> None:
     start, has_shown = time.monotonic(), False
     try:
         while True:
-            for graph in list(unfinished):
-                graph.collect()
+            for reference in unfinished.keyrefs():  # a copy, as other threads add to it
+                if graph := reference():
+                    graph.collect()
             if not (pending := pool.pending) and not unfinished:
                 return
             if not pool.wait_for_change(pending, _REFRESH_SECONDS) and _is_terminal():

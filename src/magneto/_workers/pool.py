@@ -42,7 +42,12 @@ class Pool:
         self._begin()
         atexit.register(self._close)
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._leave_to_parent)
+            # A fork in the middle of a worker's start would hold pipes whose closing we wait for.
+            os.register_at_fork(
+                before=lambda: self._changed.acquire(),
+                after_in_parent=lambda: self._changed.release(),
+                after_in_child=self._leave_to_parent,
+            )
 
     def _begin(self) -> None:
         self._changed = threading.Condition()
@@ -98,13 +103,12 @@ class Pool:
             self._changed.notify_all()
 
     def _add_thread(self, launch: Launch) -> None:
+        thread = threading.Thread(target=self._attend, args=(launch,), name="magneto", daemon=True)
+        self._threads += 1  # first, as `start` waits for the thread and can be interrupted
         try:
-            threading.Thread(
-                target=self._attend, args=(launch,), name="magneto", daemon=True
-            ).start()
+            thread.start()
         except RuntimeError:  # the interpreter is shutting down, or has too many threads
-            return
-        self._threads += 1
+            self._threads -= 1
 
     def _attend(self, launch: Launch) -> None:
         if hasattr(signal, "pthread_sigmask"):  # the user may have made a broken pipe fatal
@@ -113,7 +117,7 @@ class Pool:
         try:
             worker = self._start(launch)
             worker.await_greeting()  # until then, requests are left to workers that are ready
-        except (CannotStart, Died):
+        except Exception:  # a request will try again, and have an outcome
             self._retire(worker)
             worker = None
         while (name := self._take()) is not None:

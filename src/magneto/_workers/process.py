@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Pipe
 
@@ -22,7 +22,8 @@ class Launch:
     identity: bytes  # what the module's `identity()` must give there
     variables: tuple[tuple[str, str], ...]  # of the environment, where a change needs a new worker
     shows_output: bool
-    hints: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # more variables
+    # All of it, as it was when the request was made. The user may change it before a worker starts.
+    environment: Mapping[str, str] = field(compare=False, repr=False)
 
 
 class Died(Exception):
@@ -33,15 +34,20 @@ class CannotStart(Exception):
     pass
 
 
+def _import_paths() -> Iterator[str]:
+    for path in list(sys.path):
+        if isinstance(path, str):
+            with contextlib.suppress(OSError):  # the current folder has been removed
+                yield os.path.abspath(path)
+
+
 class Worker:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self._has_greeted = False
         if not sys.executable or getattr(sys, "frozen", False) or os.name != "posix":
             raise CannotStart
-        paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
-        environment = os.environ | dict(launch.variables + launch.hints)
-        environment["PYTHONPATH"] = os.pathsep.join(paths)
+        environment = {**launch.environment, "PYTHONPATH": os.pathsep.join(_import_paths())}
         output = 2 if launch.shows_output else subprocess.DEVNULL
         command = [sys.executable, "-P", *["-O"] * sys.flags.optimize, "-m", "magneto._workers"]
         try:
@@ -109,4 +115,5 @@ class Worker:
     def disown(self) -> None:
         """For a fork of the parent, whose child this is not."""
         self._process.returncode = 0
-        self._connection.close()
+        with contextlib.suppress(OSError):  # a thread of the parent was half way through closing it
+            self._connection.close()

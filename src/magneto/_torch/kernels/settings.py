@@ -105,6 +105,10 @@ def caches_are_disabled(settings: ProcessSettings) -> bool:
     )
 
 
+def default_tensor_type_is_cpu() -> bool:
+    return _C._get_default_device() == "cpu"
+
+
 def variables() -> dict[str, str]:
     """The environment variables that the compilers read."""
     found = {
