@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import magneto
+from magneto._backends import torch_compilers
 from support import assert_same, seed
 
 
@@ -43,6 +44,41 @@ def test_a_view_of_an_input_follows_its_offset(kernels):
     for start in (0, 3):
         assert_same(compiled(whole[start : start + 4]), tail(whole[start : start + 4]))
     assert kernels.runs == 2
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_as_strided_counts_from_the_start_of_the_storage(kernels, first):
+    def window(x):
+        return x.as_strided((2,), (1,), 5)
+
+    whole = torch.arange(16.0)
+    compiled = built(window, [whole[first : first + 8]])
+    for start in (0, 2, 4):
+        assert compiled(whole[start : start + 8]).tolist() == [5, 6]
+    assert (magneto.stats(compiled).graph_runs, kernels.runs) == (3, 0 if first else 3)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inputs_that_are_lazily_negated_or_conjugated(kernels, dynamic):
+    def shift(x):
+        return (x.imag if x.is_complex() else x) + 1
+
+    conjugate = torch.randn(4, dtype=torch.complex64).conj()
+    for x in (conjugate.imag, conjugate):
+        compiled = built(shift, [x], dynamic=dynamic)
+        assert_same(compiled(x), shift(x))
+        assert magneto.stats(compiled).graph_runs == 1
+
+
+def test_an_inputs_offset_is_no_part_of_the_key(kernels):
+    @torch.no_grad()
+    def square(x):
+        return x @ x
+
+    for x in torch.randn(2, 2, 2):
+        magneto.reset()
+        kernels.agree(built(square, [x]), square, lambda x=x: (x,), calls=1)
+    assert kernels.built == 1
 
 
 def test_overlapping_inputs(kernels):
@@ -170,6 +206,13 @@ def test_each_number_of_threads_has_its_own_kernels(kernels, request):
         compiled(torch.ones(1 << 20))
         kernels.agree(compiled, torch.sum, lambda: (torch.ones(1 << 20),))
     assert kernels.built == 2
+
+
+def test_torchs_own_cache_is_told_the_number_of_threads(monkeypatch):
+    """Older releases leave it out of their keys."""
+    tag = torch_compilers._cache_tag([])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1000)
+    assert torch_compilers._cache_tag([]) != tag
 
 
 def test_saved_tensor_hooks_see_eagers_tensors(kernels):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import GraphModule
 
-from magneto._backends import inference_blocks
+from magneto._backends import inference_blocks, offsets
 from magneto._backends.aliases import Merge, merge_aliases, overlapping_groups
 from magneto._backends.attempt import Compiled, Compiler, Product, current_attempt
 from magneto._backends.cuda_graphs import with_owned_results
@@ -77,9 +77,15 @@ class TorchCompiler:
             return self._compile_alone(gm, inputs, kwargs)
         scope = scope or FakeScope()
         with scope.activate():
-            if attempt and self._uses_aot and any(described.is_float for described in inputs):
-                return self._compile_with_floats(gm, inputs, scope, kwargs)
-            return self._compile_marked(gm, inputs, scope, kwargs)
+            return self._compile_in_scope(gm, inputs, scope, kwargs)
+
+    def _compile_in_scope(
+        self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
+    ) -> Compiled:
+        has_floats = any(described.is_float for described in inputs)
+        if current_attempt.get() and self._uses_aot and has_floats:
+            return self._compile_with_floats(gm, inputs, scope, kwargs)
+        return self._compile_marked(gm, inputs, scope, kwargs)
 
     def _compile_alone(self, gm: GraphModule, inputs: list[GraphInput], kwargs: Any) -> Compiled:
         from magneto._torch.fake_inputs import example_value_of
@@ -202,6 +208,21 @@ class Inductor(TorchCompiler):
     def __init__(self) -> None:
         super().__init__("inductor", self, uses_aot=True)
 
+    def _compile_in_scope(
+        self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
+    ) -> Compiled:
+        """Kernels are given addresses, and see no more of a tensor than the memory there."""
+        positions = offsets.inputs_whose_offsets_matter(gm, inputs)
+        if any(inputs[index].example.storage_offset() for index in positions) or any(
+            _has_lazy_sign(described.example) for described in inputs
+        ):
+            return gm.forward
+        if not positions:
+            return super()._compile_in_scope(gm, inputs, scope, kwargs)
+        saved = SavedGraph(gm)
+        compiled = super()._compile_in_scope(gm, inputs, scope, kwargs)
+        return add_layer(offsets.only_at_offset_zero, compiled, positions, saved)
+
     def _compile(
         self, gm: GraphModule, examples: Any, fakes: Any, scope: FakeScope, /, **kwargs: Any
     ) -> Compiled:
@@ -273,6 +294,10 @@ def _is_expanded(tensor: torch.Tensor) -> bool:
     )
 
 
+def _has_lazy_sign(example: Any) -> bool:
+    return isinstance(example, torch.Tensor) and (example.is_neg() or example.is_conj())
+
+
 def _may_record_history(gm: GraphModule) -> bool:
     return torch.is_grad_enabled() or sets_grad_mode(gm.graph, True)
 
@@ -292,6 +317,7 @@ def _cache_tag(inputs: Sequence[GraphInput]) -> str:
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
         torch.get_default_device(),
+        torch.get_num_threads(),
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 

@@ -22,7 +22,6 @@ from magneto._torch.kernels import settings
 from magneto._workers.process import Launch
 
 GPU_VARIABLE = "MAGNETO_WORKER_GPU"  # the one that a new worker is likely to need
-_READS_OFFSETS = ("as_strided", "storage_offset", "set_")
 
 
 @dataclass
@@ -69,7 +68,7 @@ class Job:
         devices = layouts.devices_of(self.inputs)
         if self.cuda_device is not None:
             devices.add(torch.device("cuda", self.cuda_device))
-        offsets_matter = any(word in identity for word in _READS_OFFSETS)
+        offsets_matter = "as_strided" in identity
         parts = [
             identity,
             *(layouts.input_identity(each, offsets_matter) for each in self.inputs),

@@ -14,7 +14,7 @@ from torch._functorch._aot_autograd import graph_compile
 from torch._inductor import config as inductor_config
 
 # Raise it when a change in this package alters the code that the compilers generate.
-_CACHE_REVISION = 3
+_CACHE_REVISION = 4
 
 _AOT_SETTINGS = {
     # A lazy backward adds guards after we have read them, and delays the cache entry.

@@ -114,8 +114,6 @@ class Export:
             elif kind not in _OWN_RESULTS or result.requires_grad:
                 raise NotLean(f"a result is {kind}")
         tensors = {at: fake for at, fake in enumerate(fakes) if isinstance(fake, torch.Tensor)}
-        if any(fake.is_conj() or fake.is_neg() for fake in tensors.values()):
-            raise NotLean("an input is lazily conjugated or negated")
         return Duties(
             inputs=len(fakes),
             results=len(facts.output_info),
