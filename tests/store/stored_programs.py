@@ -235,7 +235,7 @@ def script_function():
     def doubled(x: torch.Tensor, gain: float):
         return x * gain * EDIT(2, 3)
 
-    scripted = torch.jit.script(doubled)
+    scripted = torch.jit.script(doubled) if hasattr(torch.jit, "script") else doubled
     return lambda x: scripted(x, 0.5)
 
 

@@ -125,6 +125,29 @@ def test_code_that_asks_whether_it_is_traced_never_waits_natively_for_a_cache():
         start_afresh()
 
 
+@pytest.mark.parametrize("seed, recordings", [("", 1), ("random", 1), ("7", 0)])
+def test_a_hash_is_stored_only_under_a_chosen_seed(monkeypatch, seed, recordings):
+    monkeypatch.setenv("PYTHONHASHSEED", seed)
+    compiled = magneto.compile(lambda x: x + hash("a") % 2, backend="eager")
+    compiled(torch.ones(1))
+    start_afresh()
+    assert compiled(torch.ones(1)) == 1 + hash("a") % 2
+    assert magneto.stats().recordings == recordings
+
+
+def test_a_trace_whose_guess_has_failed_is_passed_over():
+    def fn(x):
+        return x[x.nonzero().squeeze()] * 2
+
+    compiled, several = magneto.compile(fn, backend="eager"), torch.ones(3)
+    compiled(several)
+    assert entry_segment(fn).traits.guesses
+    compiled(torch.eye(3)[0]), compiled(several)
+    start_afresh()
+    assert_same(magneto.compile(fn, backend="eager")(several), fn(several))
+    assert not entry_segment(fn).traits.guesses and magneto.stats().recordings == 0
+
+
 def test_traces_that_no_process_uses_are_dropped(monkeypatch):
     monkeypatch.setattr(index, "MAX_AGE", 2)
     compiled = magneto.compile(lambda x: x + 1, backend="eager", dynamic=False)
@@ -164,3 +187,6 @@ def test_a_warm_start_loads_neither_the_recorder_nor_sympy(tmp_path):
     assert run_python(source, tmp_path).stdout.startswith("2 1 ")
     warm = run_python(source, tmp_path)
     assert warm.stdout == "0 3 set()\n", warm.stderr
+    # What was saved as the process ended serves an edited script, which records just once.
+    edited = run_python(source.replace("offset * 2", "offset * 3"), tmp_path)
+    assert edited.stdout.startswith("1 2 "), edited.stderr

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from magneto._bytecode.instructions import Marker
 from magneto._interp.standins import is_hidden
 from magneto._store import fingerprints
 from magneto._store.fingerprints import is_class, is_immutable, is_known_package, module_name, title
@@ -129,6 +130,8 @@ def _guesses(obj: Any) -> Iterator[Path]:
         return
     elif kind in fingerprints.DESCRIPTOR_TYPES:
         yield Path(obj.__objclass__, (("name", obj.__name__),))
+        # From Python 3.15, all classes share one descriptor for `__dict__`, which `object` lacks.
+        yield Path(Marker, (("name", obj.__name__),))
         return
     elif kind is types.BuiltinFunctionType:
         if is_class(obj.__self__):
