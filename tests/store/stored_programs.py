@@ -388,7 +388,7 @@ def seeded_loop_over_a_set():
 
 @program
 def seeded_loop_over_a_constant_set():
-    return lambda x: (x + 1, [w for w in {"ant", "bee", "cat", "dog", "eel", "fox", "gnu", "hen"}])
+    return lambda x: (x + 1, [w for w in frozenset(("ant", "bee", "cat", "dog", "eel", "fox"))])
 
 
 @program
