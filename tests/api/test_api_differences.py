@@ -285,3 +285,20 @@ def test_inductor_counts_writes_once_and_drops_a_detach():
     compiled = magneto.compile(step, background=False)
     assert observe(compiled) == observe(step) == (2, [False, False])
     assert observe(compiled) == (1, [True, True])
+
+
+def test_inductor_does_not_tell_kinds_of_writes_apart():
+    def bump(x, frozen):
+        x.data.add_(1)
+        frozen.add_(1)
+
+    compiled, x = magneto.compile(bump, background=False), torch.ones(2)
+    compiled(x, torch.ones(2))
+    assert x._version == 0
+    compiled(x, torch.ones(2))
+    assert x._version == 1
+    with torch.inference_mode():
+        frozen = torch.ones(2)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        bump(x, frozen)
+    compiled(x, frozen)

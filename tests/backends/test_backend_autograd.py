@@ -1,5 +1,7 @@
 """What both of the backends that are built on AOTAutograd must get right."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.autograd import forward_ad
 
 import magneto
 from magneto._backends import NeedsConcreteValues, resolve
+from magneto._torch import aot
 
 both = pytest.mark.parametrize(
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -184,3 +187,42 @@ def test_graphs_that_aot_autograd_refuses_run_as_they_are():
         for _ in range(2):
             assert torch.equal(compiled(make())[0], fn(make())[0])
         assert magneto.stats(compiled).graph_runs == 1
+
+
+@pytest.mark.parametrize(
+    "view", [torch.t, lambda x: x[0], lambda x: x.mT, lambda x: x.split(1)[0].flatten()]
+)
+@pytest.mark.parametrize("source", [lambda x: x, torch.sin])
+def test_a_view_made_with_grad_off_passes_no_gradient(view, source):
+    def fn(x):
+        whole = source(x)
+        with torch.no_grad():
+            return whole, view(whole)
+
+    compiled = magneto.compile(fn, backend="aot_eager")
+    for callee in (fn, compiled, compiled):
+        x = torch.ones(2, 2, requires_grad=True)
+        result = callee(x)[1]
+        assert result.grad_fn is None
+        assert torch.autograd.grad((result * 2).sum(), x, allow_unused=True) == (None,)
+    assert magneto.stats(compiled).graph_runs == 1
+
+
+def test_a_view_of_what_was_computed_with_grad_off_is_compiled():
+    @torch.no_grad()
+    def fn(x):
+        return x.t().sin()[0], x.detach().t()
+
+    compiled, x = magneto.compile(fn, backend="aot_eager"), torch.ones(2, 2, requires_grad=True)
+    with mock.patch.object(aot, "compile_aot_eager", wraps=aot.compile_aot_eager) as compiler:
+        compiled(x)
+    assert compiler.call_count == 1
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_new_leaf_that_is_only_returned(backend):
+    compiled = magneto.compile(lambda x: x.detach().requires_grad_(), backend=backend)
+    for x in torch.randn(3, 2):
+        leaf = compiled(x)
+        assert leaf.is_leaf and leaf.requires_grad and leaf.data_ptr() == x.data_ptr()
+    assert magneto.stats(compiled).graph_runs == 2

@@ -19,6 +19,7 @@ from magneto._backends.aliases import Merge, merge_aliases, overlapping_groups
 from magneto._backends.attempt import Compiled, Compiler, Product, current_attempt
 from magneto._backends.cuda_graphs import with_owned_results
 from magneto._backends.double_backward import with_eager_gradients
+from magneto._backends.frozen_views import returns_frozen_view
 from magneto._backends.inputs import (
     GraphInput,
     describe,
@@ -273,6 +274,8 @@ def _must_run_uncompiled(gm: GraphModule, inputs: Sequence[GraphInput]) -> bool:
     if saved_tensor_hooks_are_active() or forward_ad_is_active():
         return True
     if any(described.written and _is_expanded(described.example) for described in inputs):
+        return True
+    if _may_record_history(gm) and returns_frozen_view(gm, inputs):
         return True
     # How a write reaches an alias's gradient depends on how each view was made, which neither
     # the inputs' descriptions nor the guards say.

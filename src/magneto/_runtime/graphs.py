@@ -95,7 +95,7 @@ class GraphRunner:
         self._has_run = False
         self._tiers: Tiers | None = None
         self._chosen_sizes: ChosenSizes | None = None
-        self._is_refused = False
+        self.is_refused = False
         # Called if the backend, working in the background, turns out to need concrete values.
         self.on_refusal: list[Callable[[], None]] = []
         self.run: Callable[..., Any] = self._run_with_backup
@@ -126,7 +126,7 @@ class GraphRunner:
         tiers.on_refusal = _weakly(self._note_refusal) if may_refuse else None
         self._follow_tiers(is_untried=True)
         tiers.start(examples)
-        if self._is_refused:
+        if self.is_refused:
             raise NeedsConcreteValues
 
     def _follow_tiers(self, is_untried: bool) -> None:
@@ -134,7 +134,7 @@ class GraphRunner:
             self._use(self._tiers.run, is_untried)
 
     def _note_refusal(self) -> None:
-        self._is_refused = True
+        self.is_refused = True
         for notify in self.on_refusal:
             notify()
 

@@ -183,6 +183,9 @@ def _publish(
         _give_up(site, "Magneto failed to make a trace", fault)
         return None
     runner = program.graphs.get(key)
+    if runner is not None and runner.is_refused and may_refuse:
+        site.hints.concrete = True
+        return None
     if segment.graph and runner is None:
         runner = GraphRunner(segment)
         counts.graphs += 1

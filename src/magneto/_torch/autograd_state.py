@@ -22,6 +22,13 @@ def sets_grad_mode(graph: torch.fx.Graph, enabled: bool) -> bool:
     return any(node.args[0] == enabled for node in nodes)
 
 
+def may_give_view(name: str) -> bool:
+    """Whether the operator of this name can give a view that autograd knows of."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    aliases = (result.alias_info for schema in schemas for result in schema.returns)
+    return name != "detach" and any(alias and not alias.is_write for alias in aliases)
+
+
 def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 

@@ -236,6 +236,7 @@ class GraphBuilder:
         used: dict[Node, None] = {}
         for node in self.nodes:
             map_nodes((node.args, node.kwargs), used.setdefault)
+        used |= dict.fromkeys(outputs)  # a new leaf is an input, and may only be returned
         inputs = [node for node in used if node.kind == INPUT]
         for node in list(inputs):
             if isinstance(source := self.sources[node], TensorInput):
