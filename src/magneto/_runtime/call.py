@@ -35,8 +35,7 @@ class Call(Progress):
             result, error = self._run_to_end()
         except BaseException as interrupt:
             result, error = NULL, interrupt
-        if self.visited:
-            persistence.note_end_of_call()
+        persistence.note_end_of_call()
         if error is not NULL and not isinstance(error, Exception) and type(error) is not SystemExit:
             # Interpreted, the `__enter__` and `__exit__` of a mode are slow enough to be hit.
             ambient.restore(ambient.Ambient(*modes[0]))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from magneto._bytecode.instructions import NULL
-from magneto._runtime import shelves
+from magneto._runtime import persistence, shelves
 from magneto._runtime.call import Call
 from magneto._runtime.program import Counts, Program, Replay, Settings, Site, root
 from magneto._stats import Stats
@@ -63,7 +63,7 @@ class Dispatcher:
             return call.run()
         finally:
             first = call.first
-            if first is not None and first.leave is _RETURN:
+            if first is not None and first.leave is _RETURN and not persistence.counts_calls():
                 self._last, self._last_site = first, site
 
     def stats(self) -> Stats:

@@ -1,13 +1,15 @@
-"""Saves what is recorded, in a thread that waits for the call to give its result first.
+"""Saves what is recorded, two calls later or once the program has paused.
 
-The thread is no daemon, so Python lets it finish at exit. It runs no code of the user's or of a
-backend's, and what it is given holds no tensors.
+The call that records owes its result, and the next one prepares the guards. A thread that saved
+beside them would hold them up for several times its own work, as they share the GIL. It is no
+daemon, so Python lets it finish at exit. Saving runs no code of the user's or of a backend's.
 """
 
 from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,8 +29,10 @@ from magneto._trace.segment import Arrival, Segment
 if TYPE_CHECKING:
     from magneto._runtime.program import Program, Site
 
-_LONGEST_CALL = 10.0  # seconds to wait for the call's end
-_PAUSE = 0.005  # and then for its caller to get the result
+_CALLS_BEFORE_SAVING = 3  # the one that records is the first
+_PATIENCE = 1.0  # seconds after the end of the last of them
+_LONGEST_CALL = 10.0  # seconds to wait for that end
+_GLANCE = 0.05  # seconds between looks at whether the program has ended
 
 
 class Extras(NamedTuple):
@@ -49,40 +53,45 @@ class _Recorded(NamedTuple):
 
 class _Saver:
     def __init__(self) -> None:
-        self.call_is_over = threading.Event()
         self.saving = threading.RLock()
-        self._pending: deque[tuple[Stock, _Recorded | None]] = deque()
-        self._flushed = threading.Event()
+        self.pending: deque[tuple[Stock, _Recorded | None]] = deque()
+        self._calls_left = 0
+        self._deadline = 0.0
         self._has_thread = threading.Lock()
         self._fault: Exception | None = None
 
     def add(self, stock: Stock, recorded: _Recorded | None) -> None:
-        self._pending.append((stock, recorded))
-        self.call_is_over.clear()
+        if not self.pending:
+            self._calls_left = _CALLS_BEFORE_SAVING
+            self._deadline = time.monotonic() + _LONGEST_CALL
+        self.pending.append((stock, recorded))
         if self._has_thread.acquire(blocking=False):
-            self._flushed.clear()
             try:
                 threading.Thread(target=self._run, name="magneto-cache", daemon=False).start()
             except RuntimeError:  # Python is exiting, or has no threads left
                 self._has_thread.release()
                 self._save_pending()
 
+    def note_end_of_call(self) -> None:
+        self._calls_left -= 1
+        self._deadline = time.monotonic() + _PATIENCE
+        if self._calls_left <= 0:
+            self._save_pending()
+
     def _run(self) -> None:
         while True:
             try:
-                if self._pending:
-                    self.call_is_over.wait(_LONGEST_CALL)
-                    self._flushed.wait(_PAUSE)
-                    self._save_pending()
+                while self.pending:
+                    time.sleep(_GLANCE)
+                    if time.monotonic() > self._deadline or not threading.main_thread().is_alive():
+                        self._save_pending()
             finally:
                 self._has_thread.release()
-            if not (self._pending and self._has_thread.acquire(blocking=False)):
+            if not (self.pending and self._has_thread.acquire(blocking=False)):
                 return
 
     def flush(self) -> None:
         self._save_pending()
-        self.call_is_over.set()
-        self._flushed.set()
         fault, self._fault = self._fault, None
         if fault:
             report_fault("Magneto failed to save a trace", fault, "The next process records it.")
@@ -90,8 +99,8 @@ class _Saver:
     def _save_pending(self) -> None:
         with self.saving:
             jobs: dict[Stock, list[_Recorded]] = defaultdict(list)
-            while self._pending:
-                stock, recorded = self._pending.popleft()
+            while self.pending:
+                stock, recorded = self.pending.popleft()
                 jobs[stock] += [recorded] if recorded else []
             for stock, own in jobs.items():
                 try:
@@ -136,7 +145,13 @@ def flush() -> None:
 
 
 def note_end_of_call() -> None:
-    _saver.call_is_over.set()
+    if _saver.pending:
+        _saver.note_end_of_call()
+
+
+def counts_calls() -> bool:
+    """While it does, calls must end by way of `note_end_of_call`."""
+    return bool(_saver.pending)
 
 
 def note_use(stock: Stock, site_key: str, row: index.Row) -> None:
