@@ -95,7 +95,7 @@ def endurance(rows: Rows) -> str:
         "gpu_mb": "Reserved on the GPU (MB)",
     }
     lines = [
-        (title, f"{row[f'{name}_before']:.10g}", f"{row[f'{name}_after']:.10g}")
+        (title, f"{row[f'{name}_before']:,.0f}", f"{row[f'{name}_after']:,.0f}")
         for name, title in names.items()
         if row[f"{name}_after"]
     ]

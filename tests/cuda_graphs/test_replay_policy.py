@@ -4,6 +4,7 @@ import gc
 import itertools
 import sys
 import threading
+import time
 import weakref
 
 import pytest
@@ -212,6 +213,12 @@ def test_which_threads_may_be_using_torch():
         held.release()
         idle.join()
         busy.join()
+
+
+def test_a_trace_that_waits_to_be_saved_holds_up_no_capture():
+    magneto.compile(work, backend="eager")(torch.ones(4))
+    looks = [cuda_exclusion.others_may_be_using_torch() for _ in range(5) if not time.sleep(0.01)]
+    assert not all(looks)
 
 
 @pytest.mark.parametrize("writes", [False, True])

@@ -1,5 +1,6 @@
 """Interrupts, resets, forks and damage cost at most another build."""
 
+import dataclasses
 import gc
 import os
 import subprocess
@@ -183,3 +184,17 @@ def test_no_worker_builds_for_a_default_tensor_type_of_a_gpu(kernels, monkeypatc
         assert_same(compiled(*eye()), square(*eye()))
     assert "default tensor type" in caplog.text
     assert (magneto.stats(compiled).graph_runs, kernels.built) == (1, 0)
+
+
+def test_a_worker_gives_way_only_while_calls_go_on(own_pool):
+    def niceness(in_background):
+        ticket = echo()
+        ticket.launch = dataclasses.replace(ticket.launch, gives_way=in_background)
+        own_pool.wait_for(own_pool.submit(object(), ticket))
+        [worker] = own_pool.workers
+        assert os.getsid(worker.pid) == os.getsid(0)
+        return os.getpriority(os.PRIO_PROCESS, worker.pid)
+
+    assert niceness(True) == min(19, os.nice(0) + 10)
+    assert niceness(False) == os.nice(0)
+    assert job.worker_launch(in_background=True).gives_way != torch.cuda.is_initialized()

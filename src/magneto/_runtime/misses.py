@@ -90,7 +90,7 @@ def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay 
     if call.program.settings.backend.inductor_settings is not None:
         from magneto._tiers import start_worker
 
-        start_worker()
+        start_worker(call.program.settings.backend)
     with collecting_seldom():
         from magneto._record import session  # a call that only replays never loads the recorder
 

@@ -82,7 +82,8 @@ class _Saver:
         while True:
             try:
                 while self.pending:
-                    time.sleep(_GLANCE)
+                    # Unlike `sleep`, this shows a CUDA capture that the thread is idle.
+                    threading.Event().wait(_GLANCE)
                     if time.monotonic() > self._deadline or not threading.main_thread().is_alive():
                         self._save_pending()
             finally:

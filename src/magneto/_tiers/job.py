@@ -97,7 +97,7 @@ class Job:
         return f"{self.key} {varying}"
 
 
-def worker_launch() -> Launch:
+def worker_launch(in_background: bool = False) -> Launch:
     variables = settings.variables()
     for name in ("CUDA_VISIBLE_DEVICES", "PATH"):
         if name in os.environ:
@@ -109,6 +109,8 @@ def worker_launch() -> Launch:
         tuple(variables.items()),
         settings.wants_logs(),
         os.environ | {GPU_VARIABLE: gpu},
+        # OpenMP's threads wait for each other, so sharing a core slows calls many times over.
+        gives_way=in_background and not gpu,
     )
 
 

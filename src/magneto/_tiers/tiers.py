@@ -190,7 +190,8 @@ class Tiers:
                 with ambient.for_compiling(self._state):
                     job.values = layouts.sample_values(inputs)
             keep = partial(shelf.keep, job.key, self._varies)
-            self._awaited = pool.submit(job.name, Ticket(worker_launch(), names.dumps(job), keep))
+            launch = worker_launch(in_background=not self._blocks)
+            self._awaited = pool.submit(job.name, Ticket(launch, names.dumps(job), keep))
 
     def _take_up(self, may_compile: bool) -> None:
         job, awaited = self._job, self._awaited

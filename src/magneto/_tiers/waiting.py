@@ -5,17 +5,20 @@ from __future__ import annotations
 import sys
 import time
 
+from magneto._backends.backend import Backend
 from magneto._tiers.job import worker_launch
-from magneto._tiers.tiers import unfinished
+from magneto._tiers.tiers import may_go_by_time, unfinished
+from magneto._torch import ambient
 from magneto._workers.pool import pool
 
 _REFRESH_SECONDS = 0.5
 
 
-def start_worker() -> None:
+def start_worker(backend: Backend) -> None:
     """A worker takes seconds to import its compiler, which can pass while a call is recorded."""
     if not pool.is_staffed:
-        pool.start_early(worker_launch())
+        state = ambient.Ambient(*ambient.current())
+        pool.start_early(worker_launch(in_background=may_go_by_time(backend, state)))
 
 
 def drop_queued() -> None:

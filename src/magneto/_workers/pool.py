@@ -142,7 +142,7 @@ class Pool:
             return self._queue.popleft()
 
     def _serve(self, worker: Worker | None, ticket: Ticket) -> tuple[Worker | None, Outcome]:
-        if worker is not None and (worker.launch != ticket.launch or worker.has_ended):
+        if worker is not None and (worker.has_ended or not worker.launch.suits(ticket.launch)):
             self._retire(worker)
             worker = None
         for _ in range(_TRIES):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Pipe
 
 _SECONDS_TO_END = 2.0
+_NICENESS = 10
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Launch:
     shows_output: bool
     # All of it, as it was when the request was made. The user may change it before a worker starts.
     environment: Mapping[str, str] = field(compare=False, repr=False)
+    gives_way: bool = field(default=False, compare=False)  # to the user's own work on the CPU
+
+    def suits(self, wanted: Launch) -> bool:
+        """A process can lower its priority, and never raise it again."""
+        return self == wanted and (wanted.gives_way or not self.gives_way)
 
 
 class Died(Exception):
@@ -60,10 +66,14 @@ class Worker:
                     stdout=output,
                     stderr=output,
                     pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # out of reach of the terminal's Ctrl-C
+                    # Out of reach of Ctrl-C. In a session of its own, Linux would ignore niceness.
+                    process_group=0,
                 )
         except (OSError, ValueError) as error:
             raise CannotStart from error
+        if launch.gives_way:
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self.pid, os.nice(0) + _NICENESS)
 
     @property
     def pid(self) -> int:
