@@ -186,7 +186,7 @@ def test_no_worker_builds_for_a_default_tensor_type_of_a_gpu(kernels, monkeypatc
     assert (magneto.stats(compiled).graph_runs, kernels.built) == (1, 0)
 
 
-def test_a_worker_gives_way_only_while_calls_go_on(own_pool):
+def test_a_worker_gives_way_only_while_calls_go_on(own_pool, echo):
     def niceness(in_background):
         ticket = echo()
         ticket.launch = dataclasses.replace(ticket.launch, gives_way=in_background)

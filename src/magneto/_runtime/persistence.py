@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from magneto._backends import GraphInput
+from magneto._collector import collecting_seldom
 from magneto._errors import report_fault
 from magneto._interp.frames import Position
 from magneto._runtime.shelves import Stock, log
@@ -98,7 +99,7 @@ class _Saver:
             report_fault("Magneto failed to save a trace", fault, "The next process records it.")
 
     def _save_pending(self) -> None:
-        with self.saving:
+        with self.saving, collecting_seldom():
             jobs: dict[Stock, list[_Recorded]] = defaultdict(list)
             while self.pending:
                 stock, recorded = self.pending.popleft()
