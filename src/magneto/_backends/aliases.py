@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from magneto._backends.inputs import GraphInput, placeholders, written_groups
+from magneto._torch.storages import span
 
 
 def overlapping_groups(inputs: Sequence[GraphInput]) -> list[list[int]]:
@@ -34,8 +35,7 @@ def _lie_apart(tensors: list[Tensor]) -> bool:
 def _end(tensor: Tensor) -> int:
     if tensor.numel() == 0:
         return 0
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps) + 1
+    return int(tensor.storage_offset()) + span(tensor.shape, tensor.stride())
 
 
 class Merge(NamedTuple):

@@ -14,15 +14,6 @@ _LARGE = 1 << 20  # bytes from which a copy of its own is faster than a share of
 _BATCHED = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.bool)
 
 
-def span(tensor: Tensor) -> int:
-    """How many elements of its storage lie between its first and its last, inclusive."""
-    if not tensor.numel():
-        return 0
-    return 1 + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-
-
 def is_dense(tensor: Tensor) -> bool:
     """Whether it fills its span, once."""
     expected = 1

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from magneto._backends.inputs import GraphInput, written_groups
-from magneto._cuda_graphs.copies import Copier, borrowed, is_dense, span
+from magneto._cuda_graphs.copies import Copier, borrowed, is_dense
 from magneto._torch import cuda
+from magneto._torch.storages import span
 
 _DEAR_TO_COPY = 4 << 20  # bytes
 
@@ -84,7 +85,9 @@ def _must_stay(described: GraphInput) -> bool:
 
 def _is_dear_to_copy(described: GraphInput) -> bool:
     example = described.example
-    return not described.dynamic_dims and span(example) * example.itemsize >= _DEAR_TO_COPY
+    if described.dynamic_dims:
+        return False
+    return bool(span(example.shape, example.stride()) * example.itemsize >= _DEAR_TO_COPY)
 
 
 def stand_ins(values: Sequence[Any], roles: InputRoles) -> list[Any]:
@@ -114,7 +117,7 @@ class InputBuffers:
         self._buffers = [borrowed(given[at]) for at in positions]
         # One that is sliced or expanded is copied as the stretch of memory that it lies in.
         self._spans = [
-            (index, (span(buffer),))
+            (index, (span(buffer.shape, buffer.stride()),))
             for index, buffer in enumerate(self._buffers)
             if not is_dense(buffer)
         ]

@@ -13,6 +13,7 @@ from magneto._tiers.names import NotPortable
 from magneto._torch import tensors
 from magneto._torch.kernels.lean import ALIGNMENT
 from magneto._torch.kernels.memory import bytes_of, storage_over, with_flags
+from magneto._torch.storages import span
 
 _STAGGER = 256  # bytes between stand-ins on the same memory, so that their values differ
 _SAMPLE_BYTES = 8 << 20
@@ -32,11 +33,7 @@ class Layout(NamedTuple):
     @property
     def nbytes(self) -> int:
         """From the start of its storage to its last element."""
-        if 0 in self.shape:
-            return self.offset * self.dtype.itemsize
-        steps = zip(self.shape, self.strides, strict=True)
-        last = self.offset + sum((size - 1) * stride for size, stride in steps)
-        return (last + 1) * self.dtype.itemsize
+        return (self.offset + span(self.shape, self.strides)) * self.dtype.itemsize
 
 
 def without_memory(inputs: Sequence[GraphInput]) -> list[GraphInput]:

@@ -15,6 +15,13 @@ def storage_id(value: Any) -> int | None:
     return None
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of a storage lie between a tensor's first and its last, inclusive."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def storage_groups(values: Sequence[Any]) -> list[list[int]]:
     """The positions of the tensors among `values`, grouped by storage."""
     groups: dict[int, list[int]] = {}

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from magneto._torch.storages import span
+
 ALIGNMENT = 16  # bytes, of the addresses that Triton's kernels are built for
 _DATA_POINTER_VARIABLE = "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"
 
@@ -102,9 +104,7 @@ def _call_on_aligned_copies(
     with torch.no_grad():
         for index in aligned:
             if (tensor := args[index]).data_ptr() % ALIGNMENT:
-                steps = zip(tensor.shape, tensor.stride(), strict=True)
-                span = sum((size - 1) * stride for size, stride in steps) + 1
-                memory = tensor.as_strided((span if tensor.numel() else 0,), (1,)).clone()
+                memory = tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,)).clone()
                 given[index] = memory.as_strided(tensor.shape, tensor.stride())
         results = list(call(*given))
         for index in written:
