@@ -21,9 +21,6 @@ _CALLS: dict[Any, tuple[int, int | None]] = {
     torch.autograd.grad: (1, 4),
     torch.autograd.backward: (5, 3),
     torch.Tensor.backward: (4, 3),
-    torch.Tensor.register_hook: (0, None),
-    torch.Tensor.retain_grad: (0, None),
-    torch.Tensor.register_post_accumulate_grad_hook: (0, None),
 }
 
 
@@ -35,14 +32,14 @@ def _register(function: Any, wanted_at: int, create_graph_at: int | None) -> Non
             twice = args[create_graph_at]
         # A compiled graph gives second derivatives by running again.
         is_repeatable = not (r.graph.is_random or r.graph.writes)
-        if _has_inner_uses(r, wanted) or not (is_repeatable or r.is_object(twice, False)):
+        if has_inner_uses(r, wanted) or not (is_repeatable or r.is_object(twice, False)):
             r.graph.keeps_history = True
         raise Stop(stops.AUTOGRAD, name_of(function))
 
     handles(function)(handler)
 
 
-def _has_inner_uses(r: Recorder, wanted: Value) -> bool:
+def has_inner_uses(r: Recorder, wanted: Value) -> bool:
     is_new_sequence = type(wanted) is Made and type(wanted.real) in (tuple, list)
     every = sequences.values(r, wanted) if is_new_sequence else [wanted]
     inner = {v.node for v in every if type(v) is Produced and v.real.grad_fn is not None}
