@@ -39,7 +39,11 @@ class SavedGraph:
         }
 
     def rebuild(self) -> GraphModule:
-        return GraphModule(self._attributes, copy.deepcopy(self.graph))
+        attributes = {
+            name: held.rebuild() if isinstance(held, SavedGraph) else held
+            for name, held in self._attributes.items()
+        }
+        return GraphModule(attributes, copy.deepcopy(self.graph))
 
     @cached_property
     def forward(self) -> Compiled:
@@ -49,7 +53,7 @@ class SavedGraph:
 def _attribute(owner: Any, path: str) -> Any:
     for name in path.split("."):
         owner = getattr(owner, name)
-    return owner
+    return SavedGraph(owner) if isinstance(owner, GraphModule) else owner
 
 
 def may_vary(inputs: Sequence[GraphInput]) -> bool:

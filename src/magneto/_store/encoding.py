@@ -260,7 +260,7 @@ class _Pickler(pickle.Pickler):
 def _stored_checks(segment: Segment) -> list[Step]:
     """Those that a replay needs, and those that read the modules which scopes name."""
     scopes: dict[int, Scope] = {}
-    for node in segment.graph.nodes if segment.graph else ():
+    for node in segment.graph.all_nodes() if segment.graph else ():
         scope = node.scope
         while scope and id(scope) not in scopes:
             scopes[id(scope)], scope = scope, scope.caller

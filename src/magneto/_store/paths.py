@@ -18,7 +18,7 @@ from magneto._bytecode.instructions import Marker
 from magneto._interp.standins import is_hidden
 from magneto._store import fingerprints
 from magneto._store.fingerprints import is_class, is_immutable, is_known_package, module_name, title
-from magneto._torch import dispatch, tensors
+from magneto._torch import dispatch, higher_order, tensors
 from magneto._trace.checks import mro_of, namespace_of
 
 Move = tuple[str, Any]  # a key of MOVES, and its argument
@@ -67,10 +67,11 @@ MOVES: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def module_named(name: str) -> Any:
-    """Only Magneto's own are imported: importing any other is the program's to do."""
+    """Only those that Magneto brings in are imported: any other is the program's to import."""
     if name.startswith("magneto._record.") and ".polyfills." not in name:
         importlib.import_module("magneto._record.session")  # they import each other in this order
-    return importlib.import_module(name) if name.startswith("magneto.") else sys.modules[name]
+    is_ours = name.startswith(("magneto.", higher_order.PACKAGE))
+    return importlib.import_module(name) if is_ours else sys.modules[name]
 
 
 def follow(start: Any, moves: tuple[Move, ...]) -> Any:
@@ -149,6 +150,9 @@ def _guesses(obj: Any) -> Iterator[Path]:
         # A custom operator's results may change with an edit that no fingerprint sees.
         if dispatch.is_builtin_operator(obj):
             yield Path("torch", (("name", "ops"), *(("field", p) for p in str(obj).split("."))))
+        return
+    elif higher_order.is_operator(obj):
+        yield from (Path(module, (("name", name),)) for module, name in higher_order.holders(obj))
         return
     elif kind is dict:
         yield Path("sys", (("name", "modules"),))

@@ -8,11 +8,10 @@ from functools import cached_property
 from keyword import iskeyword
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
 from magneto._tiers.names import NotPortable, describe
-from magneto._trace.graph import FUNCTION, METHOD, Graph, Node, map_nodes
+from magneto._trace.graph import FUNCTION, METHOD, SUBGRAPH, Graph, Node, map_nodes
 
 _LITERALS = frozenset({type(None), bool, int, str})
 
@@ -24,14 +23,14 @@ class Ref(int):
 
 
 class Call(NamedTuple):
-    target: Any  # a function, or the name of a method of the first argument
+    target: Any  # a function, the name of a method of the first argument, or a subgraph
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     region: int | None = None  # which call of a function marked as a nested compile region
 
 
 class Listing:
-    def __init__(self, inputs: int, calls: list[Call], outputs: tuple[Any, ...]) -> None:
+    def __init__(self, inputs: int, calls: list[Call], outputs: tuple[Any, ...] | Ref) -> None:
         self.inputs, self.calls, self.outputs = inputs, calls, outputs
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -40,23 +39,22 @@ class Listing:
     @staticmethod
     def of(graph: Graph, constants: Mapping[Node, int]) -> Listing:
         """`constants` are put in the place of some inputs."""
-        if any(node.kind not in (FUNCTION, METHOD) for node in graph.nodes):
-            raise NotPortable("the graph holds another")
         inputs = [node for node in graph.inputs if node not in constants]
         values = {node: Ref(index) for index, node in enumerate(inputs + graph.nodes)}
         value = {**constants, **values}.__getitem__
         calls = [
             Call(node.target, map_nodes(node.args, value), map_nodes(node.kwargs, value), region)
+            if node.kind != SUBGRAPH
+            else Call(Listing.of(node.target, {}), (), {}, region)
             for node, region in zip(graph.nodes, graph.regions(), strict=True)
         ]
-        return Listing(len(inputs), calls, tuple(map(value, graph.outputs)))
+        outputs = tuple(map(value, graph.outputs))
+        return Listing(len(inputs), calls, outputs if graph.gives_tuple else Ref(outputs[0]))
 
     @staticmethod
     def of_fx(graph: fx.Graph) -> Listing:
         inputs = list(graph.find_nodes(op="placeholder"))
         nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
-        if any(node.op not in (FUNCTION, METHOD) for node in nodes):
-            raise NotPortable("the graph holds another")
         values = {node: Ref(index) for index, node in enumerate(inputs + nodes)}
 
         def plain(arg: Any) -> Any:
@@ -66,37 +64,57 @@ class Listing:
                 return (list if isinstance(arg, list) else tuple)(map(plain, arg))
             return map_nodes(arg, values.__getitem__, fx.Node)
 
-        calls = [Call(node.target, plain(node.args), plain(node.kwargs)) for node in nodes]
-        return Listing(len(inputs), calls, tuple(plain(graph.output_node().args[0])))
+        def target(node: fx.Node) -> Any:
+            if node.op in (FUNCTION, METHOD):
+                return node.target
+            held = getattr(graph.owning_module, str(node.target), None)
+            if node.op != SUBGRAPH or not isinstance(held, fx.GraphModule):
+                raise NotPortable("the graph holds a module or a tensor")
+            return Listing.of_fx(held.graph)
+
+        calls = [Call(target(node), plain(node.args), plain(node.kwargs)) for node in nodes]
+        outputs = plain(graph.output_node().args[0])
+        return Listing(len(inputs), calls, outputs if type(outputs) is Ref else tuple(outputs))
 
     def to_fx(self) -> fx.GraphModule:
         graph = fx.Graph()
         nodes = [graph.placeholder(f"input{index}") for index in range(self.inputs)]
+        children: dict[str, fx.GraphModule] = {}
         for target, *arguments, region in self.calls:
+            kind = METHOD if type(target) is str else FUNCTION
+            if type(target) is Listing:
+                children[name := f"subgraph_{len(children)}"] = target.to_fx()
+                kind, target = SUBGRAPH, name
             args, kwargs = map_nodes(arguments, nodes.__getitem__, Ref)
-            node = graph.create_node(
-                METHOD if type(target) is str else FUNCTION, target, args, kwargs
-            )
+            node = graph.create_node(kind, target, args, kwargs)
             node.meta["source_fn_stack"] = [(node.name, target)]
             if region is not None:
                 node.meta["region"] = region
             nodes.append(node)
         graph.output(map_nodes(self.outputs, nodes.__getitem__, Ref))
-        return fx.GraphModule(torch.nn.Module(), graph)
+        return fx.GraphModule(children, graph)
 
     def calls_with(self, target: Any, *args: Any) -> bool:
-        return any(call.target is target and call.args == args for call in self.calls)
+        return any(
+            call.target.calls_with(target, *args)
+            if type(call.target) is Listing
+            else call.target is target and call.args == args
+            for call in self.calls
+        )
 
     @cached_property
     def identity(self) -> str:
         """Equal in any two processes for graphs that do the same. Raises NotPortable."""
         writer = self._written
         regions = [call.region for call in self.calls]
-        return f"{writer.source}{describe(list(writer.constants.values()))}{regions}"
+        inner = "".join(f"<{each.identity}>" for each in writer.subgraphs.values())
+        return f"{writer.source}{describe(list(writer.constants.values()))}{regions}{inner}"
 
     @cached_property
     def forward(self) -> Callable[..., Sequence[Any]]:
         namespace = dict(self._written.constants)
+        # Operators look into the graphs that they are given.
+        namespace |= {name: each.to_fx() for name, each in self._written.subgraphs.items()}
         exec(compile(self._written.source, "<magneto graph>", "exec"), namespace)
         function: Callable[..., Sequence[Any]] = namespace.pop("forward")
         return function
@@ -111,6 +129,7 @@ class _Writer:
 
     def __init__(self, listing: Listing) -> None:
         self.constants: dict[str, Any] = {}
+        self.subgraphs: dict[str, Listing] = {}
         self._names: dict[int, str] = {}
         self._last_uses: dict[int, int] = {}
         lines = []
@@ -127,6 +146,9 @@ class _Writer:
 
     def _call(self, call: Call) -> str:
         target, args, kwargs, _ = call
+        if type(target) is Listing:
+            self.subgraphs[name := f"g{len(self.subgraphs)}"] = target
+            return name
         parts = list(map(self._operand, args))
         if all(name.isidentifier() and not iskeyword(name) for name in kwargs):
             parts += [f"{name}={self._operand(value)}" for name, value in kwargs.items()]

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from magneto._torch import higher_order
+
 _SHARED_PACKAGES = frozenset({"torch", "magneto", "builtins", "_operator", "math"})
 _SHARED_OPERATORS = ("aten.", "prims.", "quantized.")
 _BY_REPR = (type(None), type(...), bool, int, float, complex, str, bytes, torch.device)
@@ -53,6 +55,9 @@ def name_of(value: Any) -> str:
 
 
 def _candidates(value: Any) -> Iterator[str]:
+    if higher_order.is_operator(value):
+        yield from (f"{module}:{name}" for module, name in higher_order.holders(value))
+        return
     if type(value).__module__ == "torch._ops":
         if str(value).startswith(_SHARED_OPERATORS):
             yield f"torch:ops.{value}"

@@ -5,11 +5,10 @@ from __future__ import annotations
 import keyword
 import linecache
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
 from magneto._collector import collecting_seldom
@@ -17,6 +16,7 @@ from magneto._trace.naming import describe
 from magneto._trace.steps import Step, Weak
 
 INPUT, FUNCTION, METHOD = "placeholder", "call_function", "call_method"
+SUBGRAPH = "get_attr"  # its target is a closed Graph, for an operator to take as an argument
 
 _Modules = dict[str, tuple[str, Any]]  # as FX has them in `nn_module_stack`
 
@@ -33,7 +33,7 @@ class Scope(NamedTuple):
 
 
 class Node:
-    """The target of an input is the step that supplies it."""
+    """The target of an input is the step that supplies it, or None in a subgraph."""
 
     __slots__ = ("args", "kind", "kwargs", "result", "scope", "target", "variance")
 
@@ -88,6 +88,14 @@ class Graph:
     inputs: list[Node]
     nodes: list[Node]
     outputs: list[Node]
+    gives_tuple: bool = True  # or else its one output, as some operators want of a subgraph
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Its own, and those of its subgraphs at any depth."""
+        for node in self.nodes:
+            if node.kind == SUBGRAPH:
+                yield from node.target.all_nodes()
+            yield node
 
     def structure(self) -> Hashable:
         """Equal for graphs that do the same thing, wherever in the code they came from."""
@@ -95,6 +103,8 @@ class Graph:
         number = numbers.__getitem__
         calls = [
             (node.target, repr(map_nodes((node.args, node.kwargs), lambda n: {0: number(n)})))
+            if node.kind != SUBGRAPH
+            else (len(node.target.inputs), node.target.gives_tuple, node.target.structure())
             for node in self.nodes
         ]
         return (*calls, *map(number, self.outputs))
@@ -113,15 +123,18 @@ class Graph:
         for node in self.inputs:
             if node in made:
                 continue
-            made[node] = placeholder = graph.placeholder(_identifier(describe(node.target)))
+            name = _identifier(describe(node.target)) if node.target else "operand"
+            made[node] = placeholder = graph.placeholder(name)
             placeholder.target = placeholder.name  # FX has made that one unique
         provenance = _Provenance()
         names: dict[Any, str] = {}  # FX is slow to derive one, and quick to number it
+        children: dict[str, fx.GraphModule] = {}
         for node, region in zip(self.nodes, self.regions(), strict=True):
-            made[node] = call = graph.create_node(
-                node.kind, node.target, name=names.get(node.target)
-            )
-            names.setdefault(node.target, call.name)
+            target = node.target
+            if node.kind == SUBGRAPH:
+                children[target := f"subgraph_{len(children)}"] = node.target.to_fx()
+            made[node] = call = graph.create_node(node.kind, target, name=names.get(target))
+            names.setdefault(target, call.name)
             # Given to `create_node`, the arguments would be searched for symbolic numbers.
             call.args = map_nodes(node.args, made.__getitem__)
             if node.kwargs:
@@ -129,11 +142,12 @@ class Graph:
             stack_trace, modules = provenance.of(node.scope)
             call.meta["stack_trace"] = stack_trace
             call.meta["nn_module_stack"] = dict(modules)
-            call.meta["source_fn_stack"] = [(call.name, node.target)]
+            call.meta["source_fn_stack"] = [(call.name, target)]
             if region is not None:
                 call.meta["region"] = region
-        graph.output(tuple(made[node] for node in self.outputs))
-        return fx.GraphModule(torch.nn.Module(), graph)
+        outputs = tuple(made[node] for node in self.outputs)
+        graph.output(outputs if self.gives_tuple else outputs[0])
+        return fx.GraphModule(children, graph)
 
 
 def _identifier(path: str) -> str:

@@ -75,7 +75,10 @@ class GraphBuilder:
         self.precedents: dict[Hashable, tuple[bool, ...] | None] = {}  # by the form of the call
         self.has_varying_sizes = False
         self.dynamic = DynamicSizes()
-        self._places: dict[int, Any] = {}  # of the operations behind the nodes, by their index
+        self.places: dict[int, Any] = {}  # of the operations behind the nodes, by their index
+        # Nodes that no rule sizes, each with those whose sizes it has as far as they agree.
+        self.sized_like: dict[Node, list[Node]] = {}
+        self.rebound: list[tuple[Value, Node | None]] | None = None  # kept while outlining
         self._entry = self._state = entry[:3]
         self._exits: list[tuple[Any, Node]] = []  # of the blocks that are open in the graph
         self._inference: SizeInference | None = None
@@ -88,15 +91,36 @@ class GraphBuilder:
         self, r: Recorder, kind: str, target: Any, args: Any, kwargs: Any, variance: int
     ) -> Node:
         if r.modes.switched:
-            r.modes.switched = False
-            self._switch(r, ambient.current()[:3])
+            self._follow_modes(r)
         scope = current_scope(r.frames, len(self.nodes))
         node = Node(kind, target, tuple(args), kwargs, scope, variance)
         if r.frames:
-            self._places[len(self.nodes)] = r.frames[-1].routine, r.frames[-1].pc
+            self.places[len(self.nodes)] = r.frames[-1].routine, r.frames[-1].pc
         self.nodes.append(node)
         r.budget.count_node()
         return node
+
+    def rebind(self, tensor: Value, node: Node) -> None:
+        """An operation has given back its operand, which `node` stands for from now on."""
+        if self.rebound is not None:
+            self.rebound.append((tensor, tensor.node))
+        tensor.node = node
+
+    def begin_own_modes(self, r: Recorder) -> tuple[Any, ...]:
+        """The nodes that follow switch modes as a graph of their own would."""
+        self._follow_modes(r)
+        outer = self._entry, self._exits
+        self._entry, self._exits = self._state, []
+        return outer
+
+    def end_own_modes(self, r: Recorder, outer: tuple[Any, ...]) -> None:
+        self._switch(r, self._entry)
+        self._entry, self._exits = outer
+        r.modes.switched = True
+
+    def _follow_modes(self, r: Recorder) -> None:
+        r.modes.switched = False
+        self._switch(r, ambient.current()[:3])
 
     def _switch(self, r: Recorder, state: tuple[Any, ...]) -> None:
         scope = current_scope(r.frames, len(self.nodes)) if r.frames else self.nodes[-1].scope
@@ -323,7 +347,7 @@ class GraphBuilder:
                 r.guard(steps.FALSE, found.step)
             # If this very call fails that guard, the next recording breaks at the write.
             for index in borrowed_memory.overlapped(written, *given):
-                place = self._places[self.writes[tensors.storage_id(given[index])]]
+                place = self.places[self.writes[tensors.storage_id(given[index])]]
                 r.hints.lessons.native_operations[place] = borrowed_memory.CAUSE
 
 

@@ -35,7 +35,9 @@ class SizeInference:
         """Guards all that these nodes need of sizes. Gives whether that could be had for each."""
         complete = True
         for node in nodes:
-            if node.variance != FIXED and node not in r.graph.numbers:
+            if node in r.graph.sized_like:
+                complete &= self._is_part(node)
+            elif node.variance != FIXED and node not in r.graph.numbers:
                 self._infer_ancestors(r, node)
                 complete &= self._is_part(node) or self._ask_torch(r, node) is not None
         return complete
@@ -43,6 +45,8 @@ class SizeInference:
     def find_forced_sizes(self, r: Recorder, nodes: list[Node]) -> None:
         """Lets marks object to a size that an operation forces, though Python never read it."""
         for node in nodes:
+            if node in r.graph.sized_like:
+                continue
             if node.variance != FIXED and node not in r.graph.numbers and not self._is_part(node):
                 r.graph.dynamic.blamed = node.scope
                 self._infer_ancestors(r, node)
@@ -54,7 +58,8 @@ class SizeInference:
             node = pending[-1]
             missing: list[Node] = []
             if node not in self._inferred and node.variance != FIXED:
-                map_nodes((node.args, node.kwargs), missing.append)
+                models = r.graph.sized_like.get(node)
+                map_nodes((node.args, node.kwargs) if models is None else models, missing.append)
                 missing = [each for each in missing if each not in self._inferred]
             if missing:
                 pending += missing
@@ -74,6 +79,8 @@ class SizeInference:
             return _as_recorded(node.result)
         if node in r.graph.sources:
             return Shape(map(plain, r.graph.sources[node].sizes))  # type: ignore[union-attr]
+        if node in r.graph.sized_like:
+            return self._common_shape(r, node)
         if self._is_part(node):
             return self._inferred[node.args[0]][node.args[1]]
         for infer in (self._apply_rule, self._ask_torch):
@@ -84,6 +91,19 @@ class SizeInference:
             return _unknown(node.result)
         r.graph.specialise(r)
         return _as_recorded(node.result)
+
+    def _common_shape(self, r: Recorder, node: Node) -> Any:
+        shapes = [self._operand(model) for model in r.graph.sized_like[node]]
+        if not shapes or type(node.result) is not tuple:
+            return _unknown(node.result)
+        a = Arithmetic(r, self._formulas)
+        return Shape(
+            first
+            if first is not None
+            and all(size is not None and a.holds(operator.eq, first, size) for size in others)
+            else None
+            for first, *others in zip(*shapes, strict=True)
+        )
 
     def _operand(self, node: Node) -> Any:
         """With any size that has been pinned since as a plain int."""
