@@ -89,7 +89,8 @@ class GraphRunner:
         self._graph = segment.graph
         self._ambient = segment.ambient
         self._traits = segment.traits
-        self._opens_autocast = any(n.target is ambient.enter_autocast for n in segment.graph.nodes)
+        nodes = segment.graph.all_nodes()
+        self._opens_autocast = any(node.target is ambient.enter_autocast for node in nodes)
         self._compiled: Callable[..., Any]
         self._backend_name: str | None = None  # None while the graph runs uncompiled
         self._has_run = False

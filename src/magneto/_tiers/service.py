@@ -117,7 +117,7 @@ class _LayerPickler(names.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, SavedGraph):
-            return Listing.of_fx(value.graph).__reduce__()
+            return Listing.of_fx(value.rebuild().graph).__reduce__()
         return super().reducer_override(value)
 
 

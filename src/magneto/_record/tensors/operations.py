@@ -416,7 +416,7 @@ def _wrap_tensor(r: Recorder, outcome: _Outcome, result: torch.Tensor, node: Nod
         assert same.node is not None
         if not outcome.has_out and not outcome.name.endswith("_"):
             node.variance = same.node.variance
-        same.node = node
+        r.graph.rebind(same, node)
         if outcome.name in kinds.FILLING and outcome.known and type(same) is Produced:
             _note_known(r, same)
         return same
