@@ -10,11 +10,13 @@ import inspect
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from magneto._backends import fused_updates
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,17 @@ def _in_place(rule: _Rule) -> _Rule:
     return _Rule(restated, rule.floats)
 
 
+def _taking_tensors(function: Callable[..., Any]) -> _Rule:
+    """For a function that takes a 0-d tensor for any of its keywords."""
+
+    @wraps(function)
+    def restated(*args: Any, **kwargs: Any) -> Any:
+        plain = {k: v.tensor if isinstance(v, _Float) else v for k, v in kwargs.items()}
+        return function(*args, **plain)
+
+    return _Rule(restated, inspect.getfullargspec(function).kwonlyargs)
+
+
 _EITHER = ("input", "other")
 _BOUNDS = ("min", "max")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -207,6 +220,9 @@ _NAMES |= {
     torch.scalar_tensor: "scalar",
     **{getattr(operator, name): name for name in _COMPARISONS},
 }
+for _update in (fused_updates.adam, fused_updates.sgd, fused_updates.adagrad):
+    _NAMES[_update] = f"fused_{_update.__name__}"
+    _RULES[_NAMES[_update]] = _taking_tensors(_update)
 _OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "pow": "pow"}
 _OPERATORS |= {"mod": "remainder", "floordiv": "floor_divide"}
 _NAMES |= {getattr(operator, symbol): name for symbol, name in _OPERATORS.items()}

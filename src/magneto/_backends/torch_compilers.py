@@ -83,6 +83,11 @@ class TorchCompiler:
     def _compile_in_scope(
         self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
     ) -> Compiled:
+        from magneto._backends import tensor_lists
+
+        if self._uses_aot and tensor_lists.may_restate(gm):
+            gm = SavedGraph(gm).rebuild()  # The caller may still run its own.
+            tensor_lists.restate(gm, inputs)
         has_floats = any(described.is_float for described in inputs)
         if current_attempt.get() and self._uses_aot and has_floats:
             return self._compile_with_floats(gm, inputs, scope, kwargs)
@@ -141,11 +146,8 @@ class TorchCompiler:
     def _compile_marked(
         self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
     ) -> Compiled:
-        from magneto._backends import foreach_scalars
         from magneto._torch import aot, aot_repairs
 
-        if self._uses_aot:
-            foreach_scalars.restate(gm, inputs)
         if self._uses_aot and (groups := overlapping_groups(inputs)):
             return self._compile_with_aliases(gm, inputs, groups, scope, kwargs)
         examples = [described.example for described in inputs]
@@ -327,11 +329,16 @@ def _cache_tag(inputs: Sequence[GraphInput]) -> str:
 
 @cache
 def _cacheable_functions() -> dict[str, str]:
-    from magneto._backends import float_ops
+    from magneto._backends import float_ops, fused_updates
+    from magneto._torch import backward
 
+    modules = float_ops, fused_updates, backward
     try:
-        source = inspect.getsource(float_ops)
+        version = hashlib.sha256("".join(map(inspect.getsource, modules)).encode()).hexdigest()
     except OSError:
         return {}
-    name = f"{float_ops.__name__}.{float_ops.call_with_floats.__name__}"
-    return {name: hashlib.sha256(source.encode()).hexdigest()}
+    return {
+        f"{module.__name__}.{name}": version
+        for module in modules
+        for name, _ in inspect.getmembers(module, inspect.isfunction)
+    }

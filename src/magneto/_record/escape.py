@@ -15,8 +15,9 @@ from magneto._record import generators
 from magneto._record.cursors import Cursor
 from magneto._record.sequences import Items
 from magneto._record.tables import Table
+from magneto._record.tensors import histories
 from magneto._record.values import NONE, Constant, Made, Produced, Value
-from magneto._torch import tensors
+from magneto._torch import history, tensors
 from magneto._trace import effects, steps
 from magneto._trace.checks import ABSENT, inherited
 from magneto._trace.graph import Node
@@ -107,9 +108,14 @@ class Builder:
         return self._built[value]
 
     def _output(self, tensor: Produced) -> Step:
-        if tensor.node not in self.outputs:
-            self.outputs[tensor.node] = Step(steps.OUTPUT, ())
-        output, cls = self.outputs[tensor.node], type(tensor.real)
+        spent = self._r.graph.differentiates and histories.spent_result(self._r, tensor)
+        if (node := spent or tensor.node) not in self.outputs:
+            self.outputs[node] = Step(steps.OUTPUT, ())
+        output, cls = self.outputs[node], type(tensor.real)
+        if spent:
+            output = self.emit(
+                history.with_spent_history, output, tensors.history_name(tensor.real)
+            )
         if not self._r.modes.entry.inference and tensors.is_inference(tensor.real):
             output = self.emit(tensors.as_inference_tensor, output)
         if cls is torch.Tensor:

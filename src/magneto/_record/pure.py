@@ -135,6 +135,9 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
         return _unguardable(r, real, function, args, varying)
     if varying and type(real) in (*NUMBER_TYPES, str):
         if all(is_immutable(operand.real) for operand in operands):
+            key = _formula_key(function, args) if type(real) is float and not kwargs else None
+            if key in r.memo:
+                return r.memo[key]  # type: ignore[no-any-return]
             # A string can be a template or a pattern, and so bring about any kind of error.
             has_text = any(type(leaf.real) is str for leaf in varying)
             callee = (checks.or_unreadable, function) if has_text else (function,)
@@ -142,10 +145,17 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
             found.step.keywords, found.varies = tuple(kwargs), True
             found.formula = () if kwargs else (function, *args)
             found.typed = not kwargs and _is_total(r, function, args)
+            if key:
+                r.memo[key] = found
             return found
     for leaf in varying:
         r.pin(leaf)
     return fresh(r, real, function)
+
+
+def _formula_key(function: Any, args: Sequence[Value]) -> tuple[Any, ...]:
+    """An optimizer works out the same floats for each parameter, and the graph needs them once."""
+    return compute, function, *(repr(arg.real) if arg.fixed else arg for arg in args)
 
 
 def is_immutable(real: Any) -> bool:

@@ -178,6 +178,8 @@ class _Session:
     ) -> None:
         r = self._r
         r.modes.log_changes(r)
+        for change in r.graph.last_changes:
+            change(r)
         builder = Builder(r)
         builder.replay_effects()
         if recording.leave in (Leave.RETURN, Leave.RAISE):

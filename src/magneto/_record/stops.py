@@ -32,6 +32,11 @@ UNSUPPORTED = Reason("unsupported", "{} cannot be recorded", _MOVE_OUT)
 AUTOGRAD = Reason(
     "autograd", "{} works on the autograd graph itself", "Call it outside the compiled function."
 )
+BACKWARD = Reason(
+    "autograd",
+    "the backward pass cannot join the graph, since {}",
+    "Compile the model alone, and call it outside.",
+)
 TENSOR_METADATA = Reason(
     "tensor-metadata",
     "{} changes a tensor's sizes, storage or requires_grad in place",

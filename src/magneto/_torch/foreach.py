@@ -6,10 +6,19 @@ from typing import Any
 
 import torch
 
-# For `tensor + scalar * combine(left, right)`: that function, and whether `tensor` is written.
-SCALED_UPDATES: dict[Any, tuple[Any, bool]] = {
-    torch._foreach_addcdiv: (torch.div, False),
-    torch._foreach_addcdiv_: (torch.div, True),
-    torch._foreach_addcmul: (torch.mul, False),
-    torch._foreach_addcmul_: (torch.mul, True),
+_ELEMENTWISE = """add sub mul div addcmul addcdiv lerp pow sqrt rsqrt neg abs sign reciprocal
+clamp_min clamp_max"""
+
+# The method that does to one tensor what each function does to all.
+METHODS: dict[Any, str] = {
+    getattr(torch, f"_foreach_{name}{suffix}"): name + suffix
+    for name in _ELEMENTWISE.split()
+    for suffix in ("", "_")
 }
+
+FUSED_ADAM = torch._fused_adam_
+FUSED_ADAMW = torch._fused_adamw_
+FUSED_SGD = torch._fused_sgd_
+FUSED_ADAGRAD = torch._fused_adagrad_
+UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_
+UPDATE_SCALE = torch._amp_update_scale_

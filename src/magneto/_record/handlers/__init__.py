@@ -43,6 +43,7 @@ _LIBRARIES = {
     "numpy.random": "libraries.arrays.draws",
     "einops": "libraries.einops",
     "triton": "libraries.triton",
+    "torch._dynamo": "tensors.optimizers",  # which any optimizer imports as it is made
     "magneto._torch.custom_backward": "tensors.custom_functions",  # as a stored trace may have
 }
 

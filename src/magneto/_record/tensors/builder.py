@@ -72,6 +72,13 @@ class GraphBuilder:
         self.is_closed = False  # a clock has been read since the last node
         self.numbers: dict[Node, Value] = {}
         self.last_checks: list[Callable[[Recorder], None]] = []  # for when all writes are known
+        # For when all effects are known, and none has been turned into steps.
+        self.last_changes: dict[Callable[[Recorder], None], None] = {}
+        self.differentiates = False  # it holds a backward pass
+        self.outside_tensors: list[Input] = []
+        self.new_leaves: dict[int, Value] = {}  # by the id of the real tensor
+        self.hoisted: set[Node] = set()  # effects do the work of these
+        self.side_inputs: dict[Node, None] = {}  # tensors read before the graph or written after
         self.precedents: dict[Hashable, tuple[bool, ...] | None] = {}  # by the form of the call
         self.has_varying_sizes = False
         self.dynamic = DynamicSizes()
@@ -258,7 +265,8 @@ class GraphBuilder:
             r.guard(steps.CALL, checks.distinct, *(each.step for each in outside))
         self._switch(r, self._entry)
         used: dict[Node, None] = {}
-        for node in self.nodes:
+        nodes = [node for node in self.nodes if node not in self.hoisted]
+        for node in nodes:
             map_nodes((node.args, node.kwargs), used.setdefault)
         used |= dict.fromkeys(outputs)  # a new leaf is an input, and may only be returned
         inputs = [node for node in used if node.kind == INPUT]
@@ -268,7 +276,7 @@ class GraphBuilder:
                 inputs += [size for size in varying if size not in used]
         inputs.sort(key=lambda node: node.variance == FIXED or type(node.result) is not int)
         examples = [self._example(node, inputs) for node in inputs]
-        graph = Graph(inputs, self.nodes, outputs)
+        graph = Graph(inputs, nodes, outputs)
         return graph, self._traits(r, inputs, examples), examples
 
     def _example(self, node: Node, inputs: list[Node]) -> GraphInput:
@@ -296,8 +304,11 @@ class GraphBuilder:
 
     def _traits(self, r: Recorder, inputs: list[Node], examples: list[GraphInput]) -> GraphTraits:
         written = tuple(index for index, example in enumerate(examples) if example.written)
+        if written or self.side_inputs:
+            given = set(inputs)
+            side = [node for node in self.side_inputs if node not in given]
+            self._guard_sharing(r, inputs + side, examples + [self._example(n, []) for n in side])
         if written:
-            self._guard_sharing(r, inputs, examples)
             self._allow_for_other_sizes(r, [examples[index].example for index in written])
         may_fail = self.may_fail
         saved = tuple(

@@ -27,6 +27,7 @@ class TensorInput:
         self.is_static = is_member or marks.has_static_address(real)
         self.requires_grad, self.is_leaf = real.requires_grad, real.is_leaf
         self.example = torch.Tensor.detach(real)  # as it is now, whatever is done to it later
+        self.entry_value = real.item() if _is_host_scalar(real) else None
         self.marks = {} if self.is_parameter else marks.marks_of(real)
         if self.marks:
             r.premises.marks[value.step] = self.marks
@@ -58,6 +59,11 @@ class TensorInput:
         if self.marks:  # later recordings may get unmarked tensors
             hints.varying_dims[path_of(self.step)] = frozenset(dims)
         return frozenset(dims)
+
+
+def _is_host_scalar(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and not (tensor.ndim or tensor.requires_grad)
+    return is_plain and tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64)
 
 
 class DrawnTensor(Value):
@@ -102,4 +108,5 @@ def inspect(r: Recorder, tensor: Value) -> Value:
         tensor.content = source = TensorInput(r, tensor)
         tensor.node = source.node
         r.graph.sources[source.node] = source
+        r.graph.outside_tensors.append(tensor)
     return tensor

@@ -56,6 +56,7 @@ def is_elementwise(name: str) -> bool:
 
 # A float can be a run-time input of these too. Elsewhere it might decide a size.
 TAKING_VALUES = _names("full new_full scalar_tensor __setitem__ _assert_scalar")
+TAKING_VALUES |= _names("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_")
 # And of these if it comes from a tensor. Any other float is better off as a constant there.
 TAKING_LATE_VALUES = _names("threshold _threshold hardtanh leaky_relu softshrink hardshrink")
 # An int decides the rank, the number of results or the device.

@@ -13,7 +13,7 @@ from magneto._record import pure, stops
 from magneto._record.recorder import Recorder
 from magneto._record.registry import sets
 from magneto._record.stops import Stop
-from magneto._record.tensors import inputs, kinds, metadata, operations, sizes
+from magneto._record.tensors import grad_fields, inputs, kinds, metadata, operations, sizes
 from magneto._record.tensors.operations import Arguments, Keywords, special
 from magneto._record.values import (
     NONE,
@@ -47,6 +47,7 @@ def new_leaf(r: Recorder, cls: type, data: Value) -> Value:
         data.node = _add(r, METHOD, "detach", leaf.node)
     made = Made(real, steps.TRUE, leaf)
     made.node = leaf.node
+    grad_fields.note_new_leaf(r, made, leaf)
     return made
 
 
@@ -135,6 +136,7 @@ def _set_requires_grad(r: Recorder, tensor: Value, wanted: Value) -> Value:
         _check_unshared(tensor)
         leaf = _filled_leaf(r, tensor.real.requires_grad_(), tensor)
     tensor.node, tensor.known = leaf.node, False
+    grad_fields.note_new_leaf(r, tensor, leaf)
     return NONE
 
 

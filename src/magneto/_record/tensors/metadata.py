@@ -10,10 +10,12 @@ import torch
 
 from magneto._record import fields, pure, sequences, stops
 from magneto._record.recorder import Recorder
-from magneto._record.registry import HandlerT, gets, handles, sets
+from magneto._record.registry import HandlerT, gets, handles
 from magneto._record.stops import Stop
 from magneto._record.tensors import (
     assumptions,
+    counters,
+    grad_fields,
     inputs,
     layouts,
     operations,
@@ -27,7 +29,7 @@ from magneto._record.tensors.operations import (
     special,
 )
 from magneto._record.values import NONE, Constant, Input, Result, Value, reals
-from magneto._torch import tensors
+from magneto._torch import optimizers, tensors
 from magneto._trace import steps
 from magneto._trace.graph import FIXED, FUNCTION
 
@@ -112,7 +114,8 @@ def _length(r: Recorder, tensor: Value, /) -> Result:
 
 @special("item")
 def _item(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
-    return scalars.item(r, args[0])
+    is_for_optimizer = optimizers.is_own_code(r.frames[-1].routine.code)
+    return (is_for_optimizer and counters.number_in(r, args[0])) or scalars.item(r, args[0])
 
 
 @special("tolist")
@@ -193,25 +196,12 @@ def _data(r: Recorder, tensor: Value, name: str) -> Value:
 def autograd_field(r: Recorder, tensor: Value, name: str) -> Value:
     tensor = inputs.inspect(r, tensor)
     real = tensor.real
+    if name == "grad" and (type(tensor) is Input or real.is_leaf):
+        return grad_fields.read(r, tensor)
     if type(tensor) is Input:
         gained_history = real.grad_fn is not None and tensors.storage_id(real) in r.graph.writes
-        if name == "grad" or not gained_history:
+        if not gained_history:
             return fields.read(r, tensor, tensors.TensorBase, name) or NONE
     if name == "is_leaf" or real.is_leaf:
         return Constant(_ATTRIBUTES[name].__get__(real))
     raise Stop(stops.AUTOGRAD, f"reading .{name}")
-
-
-@sets(_ATTRIBUTES["grad"])
-def _set_grad(r: Recorder, tensor: Value, grad: Value) -> Value:
-    if type(tensor) is not Input or overrides.intercept(r, setattr, [tensor], {}):
-        raise Stop(stops.AUTOGRAD, "setting .grad")
-    if not r.is_object(grad, None):
-        if not isinstance(grad.real, torch.Tensor) or grad.real.shape != tensor.real.shape:
-            raise Stop(stops.RAISES, "setting .grad")
-        for pair in zip(sizes.of(r, tensor), sizes.of(r, grad), strict=True):
-            r.pin(r.compute(operator.eq, *pair))
-        if (grad.real.dtype, grad.real.device) != (tensor.real.dtype, tensor.real.device):
-            raise Stop(stops.AUTOGRAD, "setting .grad")
-    fields.write(r, tensor, tensors.TensorBase, "grad", grad)
-    return NONE

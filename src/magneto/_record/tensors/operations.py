@@ -298,7 +298,7 @@ def record(
             if form:
                 r.graph.precedents[form] = probe.precedent()
     except Exception as error:
-        _operation_raised(r, name, error)
+        operation_raised(r, name, error)
     try:
         if probe.numbers:
             node_args, node_kwargs = operands.with_numbers(probe, (node_args, node_kwargs))
@@ -328,7 +328,7 @@ def apply_method(r: Recorder, name: str, *args: Value) -> Value:
     return record(r, METHOD, name, getattr(tensors.TensorBase, name), name, list(args), {})
 
 
-def _operation_raised(r: Recorder, name: str, error: Exception) -> NoReturn:
+def operation_raised(r: Recorder, name: str, error: Exception) -> NoReturn:
     """Whether it raises may depend on values, so no guard can stand for this."""
     standins.drop_hidden_entries(error)
     place = r.frames[-1].routine, r.frames[-1].pc

@@ -16,7 +16,7 @@ from magneto._record.registry import handles, replaces
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import inputs
 from magneto._record.values import NONE, SINGLETON_TYPES, Constant, Made, Result, Value, boolean
-from magneto._torch import ambient
+from magneto._torch import ambient, optimizers
 from magneto._torch.ambient import OverridesState
 from magneto._trace import checks
 
@@ -133,7 +133,9 @@ def _label(r: Recorder, /, *args: Value, **kwargs: Value) -> Result:
 
 @handles(torch.compiler.is_compiling)
 def _is_compiling(r: Recorder, /) -> Value:
-    """Torch's own modules ask in order to do less than they do in eager."""
+    """Torch's own modules and optimizers ask in order to do otherwise than in eager."""
+    if optimizers.is_own_code(code := r.frames[-1].routine.code):
+        return boolean(code.co_name in optimizers.CAPTURE_CHECKS)
     caller = r.frames[-1].function.real.__globals__.get("__name__")
     return boolean(not str(caller).startswith("torch.nn.modules."))
 

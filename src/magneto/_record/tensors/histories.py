@@ -1,0 +1,119 @@
+"""What the real autograd graph says about a backward pass that is to go into the recorded one.
+
+A replay makes the same history, as the guards fix which inputs are leaves that require grad.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from magneto._record import stops
+from magneto._record.stops import Stop
+from magneto._record.tensors import operations
+from magneto._record.values import Input, Produced, Value
+from magneto._torch import history, tensors
+from magneto._trace import steps
+from magneto._trace.graph import METHOD, Node
+
+if TYPE_CHECKING:
+    from magneto._record.recorder import Recorder
+
+_OUTSIDE = "some of its history was made before a break, or outside the call"
+
+
+def leaves_to_fill(r: Recorder, outputs: list[Value], chosen: list[Value] | None) -> list[Value]:
+    """The leaves whose `.grad` a backward pass adds to."""
+    reached, leaves_segment = _reach(r, outputs)
+    if leaves_segment:
+        raise Stop(stops.BACKWARD, _OUTSIDE)
+    known = {id(each.real): each for each in r.graph.outside_tensors} | r.graph.new_leaves
+    leaves = [known.get(id(leaf)) for leaf in reached if leaf.requires_grad]
+    found = [leaf for leaf in leaves if leaf and type(leaf.real) in operations.PLAIN_TENSORS]
+    if len(found) < len(leaves):
+        raise Stop(stops.BACKWARD, "it reaches a leaf that is no plain tensor of this graph")
+    _guard_leaves(r, found)
+    if chosen is not None:
+        if not all(each.real.is_leaf and each.real.requires_grad for each in chosen):
+            raise Stop(stops.BACKWARD, "its `inputs` are not all leaves")
+        _guard_leaves(r, chosen)
+        found = [leaf for leaf in found if any(leaf.real is each.real for each in chosen)]
+    if not found:
+        raise Stop(stops.BACKWARD, "it reaches no leaf")
+    return found
+
+
+def check_differentiable(r: Recorder, outputs: list[Value], wanted: list[Value]) -> None:
+    reached, leaves_segment = _reach(r, outputs)
+    outside = [each for each in wanted if type(each) is Input]
+    if outside and (leaves_segment or not all(each.real.is_leaf for each in outside)):
+        raise Stop(stops.BACKWARD, _OUTSIDE)
+    if outside:  # any other leaf could, on a replay, have been computed from these
+        ids = set(map(id, reached))
+        _guard_leaves(
+            r, outside + [each for each in r.graph.outside_tensors if id(each.real) in ids]
+        )
+
+
+def node_of(r: Recorder, wanted: Value) -> Node:
+    """A leaf itself, where its value may have gone on as a stand-in."""
+    node = wanted.content.node if type(wanted) is Input else wanted.node
+    assert isinstance(node, Node)
+    return node
+
+
+def _entrances(r: Recorder) -> set[Any]:
+    """The nodes by which history leads out of the segment."""
+    return {each.real.grad_fn for each in r.graph.outside_tensors if not each.content.is_leaf}
+
+
+def _reach(r: Recorder, outputs: list[Value]) -> tuple[list[torch.Tensor], bool]:
+    """The leaves behind `outputs`, and whether their history also leads out of the segment."""
+    for each in r.graph.outside_tensors:
+        if each.real.grad_fn and tensors.storage_id(each.real) in r.graph.writes:
+            raise Stop(stops.BACKWARD, "a tensor from outside was written with gradients on")
+    entrances, leaves_segment = _entrances(r), False
+    leaves = [each.real for each in outputs if each.real.is_leaf]
+    for node in history.nodes_behind([each.real.grad_fn for each in outputs], entrances):
+        if node in entrances:
+            leaves_segment = True
+        elif (leaf := history.leaf_of(node)) is not None:
+            leaves.append(leaf)
+        elif history.untraceable_function(node):
+            raise Stop(stops.BACKWARD, "it runs a custom autograd.Function or a hook")
+    return list({id(leaf): leaf for leaf in leaves}.values()), leaves_segment
+
+
+def _guard_leaves(r: Recorder, leaves: list[Value]) -> None:
+    outside = [each for each in dict.fromkeys(leaves) if type(each) is Input]
+    if not outside or (key := (_guard_leaves, *outside)) in r.memo:
+        return
+    for each in outside:
+        r.tell_apart(each)  # one tensor in two places would get both gradients
+    check = history.are_unhooked_leaves
+    answer = check(*(each.real for each in outside))
+    if not r.pin(r.read(answer, steps.CALL, check, *(each.step for each in outside))):
+        raise Stop(stops.BACKWARD, "a leaf has hooks")
+    r.memo[key] = True
+
+
+def spent_result(r: Recorder, tensor: Produced) -> Node | None:
+    """If a backward pass has used up the tensor's history, a node for it that has none."""
+    if tensor.real.grad_fn is None or not history.is_spent(tensor.real, _entrances(r)):
+        return None
+    if (key := (spent_result, tensor.node)) not in r.memo:
+        node = r.memo[key] = Node(METHOD, "detach", (tensor.node,), scope=tensor.node.scope)
+        node.variance, node.result = tensor.node.variance, tensor.node.result
+        r.graph.nodes.append(node)
+    return r.memo[key]  # type: ignore[no-any-return]
+
+
+def keep_if_an_input_is_spent(r: Recorder) -> None:
+    """Only eager kernels can leave a tensor from outside with such a history."""
+    r.graph.keeps_history |= any(
+        each.real.grad_fn is not None
+        and tensors.storage_id(each.real) in r.graph.writes
+        and history.is_spent(each.real, ())
+        for each in r.graph.outside_tensors
+    )

@@ -1,0 +1,99 @@
+"""`torch.optim` is traced as it runs in eager, past the breaks that it asks of Dynamo."""
+
+from __future__ import annotations
+
+import sys
+from types import CellType, FunctionType
+from typing import Any
+
+from torch.optim import lr_scheduler
+
+from magneto._record import attributes, fields, pure, sequences, stops, tables
+from magneto._record.functions import handles_closures_of
+from magneto._record.polyfills import optimizers as polyfills
+from magneto._record.recorder import Recorder
+from magneto._record.registry import handles
+from magneto._record.stops import Stop, name_of
+from magneto._record.tensors import counters, inputs, operations
+from magneto._record.tensors.operations import Arguments, Keywords
+from magneto._record.values import FALSE, NONE, Constant, Input, Result, Value, boolean, reals
+from magneto._torch import optimizers
+
+_SCHEDULER_COUNTS = ("last_epoch", "_step_count")
+
+
+@handles(sys.modules["torch._dynamo"].graph_break)
+def _dynamo_break(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
+    if optimizers.is_own_code(r.frames[-1].routine.code):
+        return NONE
+    raise Stop(stops.REQUESTED, "torch._dynamo.graph_break()")
+
+
+@handles_closures_of(optimizers.UNTRACED_BY_DYNAMO)
+def _untraced_by_dynamo(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
+    closure = fields.read(r, callee, FunctionType, "__closure__") or NONE
+    cell = sequences.values(r, closure)[callee.real.__code__.co_freevars.index("fn")]
+    function = fields.read(r, cell, CellType, "cell_contents") or NONE
+    if not optimizers.is_own_code(getattr(function.real, "__code__", None)):
+        raise Stop(stops.UNKNOWN_CALL, name_of(callee.real))
+    return r.call(function, args, kwargs)
+
+
+@handles_closures_of(optimizers.STEP_WRAPPER)
+def _step(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
+    """What a scheduler changes is an input from the first recording on."""
+    groups = _attribute(r, args[0], "param_groups") if args else NONE
+    for group in sequences.values(r, groups) if r.type_of(groups) is list else ():
+        if r.type_of(group) is dict:
+            _expect_changes_in(r, tables.model(r, group))
+    r.graph.last_changes[counters.hoist_updates] = None
+    return r.enter(callee, args, kwargs)
+
+
+def _expect_changes_in(r: Recorder, group: tables.Table) -> None:
+    _expect_change(tables.find_name(r, group, "lr"))
+    if tables.find_name(r, group, "max_momentum"):  # the mark of a scheduler that cycles it
+        _expect_change(tables.find_name(r, group, "momentum"))
+        betas = tables.find_name(r, group, "betas")
+        if betas and r.type_of(betas) in (tuple, list):
+            _expect_change(sequences.item(r, betas, 0))
+
+
+@handles(lr_scheduler.LRScheduler.step)
+def _scheduler_step(r: Recorder, scheduler: Value, /, *args: Value, **kwargs: Value) -> Result:
+    for name in _SCHEDULER_COUNTS:
+        _expect_change(_attribute(r, scheduler, name))
+    return r.enter(Constant(lr_scheduler.LRScheduler.step), [scheduler, *args], kwargs)
+
+
+def _attribute(r: Recorder, owner: Value, name: str) -> Value:
+    table = attributes.instance_table(r, owner, r.type_of(owner), create=False)
+    return (table and tables.find_name(r, table, name)) or NONE
+
+
+def _expect_change(number: Value | None) -> None:
+    if type(number) is Input and type(number.real) in (int, float) and not number.fixed:
+        number.varies = True
+
+
+@handles(optimizers.group_by_device_and_dtype)
+def _group(r: Recorder, lists: Value, with_indices: Value = FALSE, /) -> Result:
+    """The guards on the tensors decide the groups, and the real function gives their order."""
+    if r.type_of(lists) not in (list, tuple):
+        raise Stop(stops.RAISES, "grouping tensors")
+    given: list[Any] = []
+    for each in sequences.values(r, lists):
+        if r.type_of(each) not in (list, tuple):
+            raise Stop(stops.RAISES, "grouping tensors")
+        given.append(reals(items := sequences.values(r, each)))
+        for item in items:
+            if r.type_of(item) in operations.PLAIN_TENSORS:
+                inputs.inspect(r, item)
+            elif item.real is not None:
+                raise Stop(stops.UNSUPPORTED, f"grouping a {type(item.real).__name__}")
+    try:
+        found = optimizers.group_by_device_and_dtype(given, True)
+    except (RuntimeError, TypeError):
+        raise Stop(stops.RAISES, "grouping tensors") from None
+    places = tuple((key, tuple(indices)) for key, (_, indices) in found.items())
+    return r.run(polyfills.grouped, lists, Constant(places), boolean(pure.literal(r, with_indices)))
