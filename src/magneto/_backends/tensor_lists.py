@@ -22,7 +22,7 @@ _FUSED: dict[Any, tuple[Any, dict[str, Any]]] = {
     foreach.UNSCALE: (fused_updates.unscale, {}),
     foreach.UPDATE_SCALE: (fused_updates.update_scale, {}),
 }
-_SCALED = {"addcmul": torch.mul, "addcdiv": torch.div}
+_SCALED: dict[str, Any] = {"addcmul": torch.mul, "addcdiv": torch.div}
 
 
 def may_restate(gm: GraphModule) -> bool:

@@ -113,9 +113,8 @@ class Builder:
             self.outputs[node] = Step(steps.OUTPUT, ())
         output, cls = self.outputs[node], type(tensor.real)
         if spent:
-            output = self.emit(
-                history.with_spent_history, output, tensors.history_name(tensor.real)
-            )
+            name = tensors.history_name(tensor.real)
+            output = self.emit(history.with_spent_history, output, name)
         if not self._r.modes.entry.inference and tensors.is_inference(tensor.real):
             output = self.emit(tensors.as_inference_tensor, output)
         if cls is torch.Tensor:

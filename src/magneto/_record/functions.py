@@ -42,8 +42,11 @@ _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_I
 _CLOSURE_HANDLERS: dict[int, Handler] = {}  # by the id of their code
 
 
-def handles_closures_of(function: Any) -> Callable[[Handler], Handler]:
-    """For all functions with this one's code. It is called as by `calls_instances_of`."""
+def handles_closures_of(function: Any) -> Callable[[Any], Any]:
+    """For all functions with this one's code. It is called as by `calls_instances_of`.
+
+    It may decline by giving None.
+    """
     return lambda handler: _CLOSURE_HANDLERS.setdefault(id(function.__code__), handler)
 
 
@@ -54,7 +57,8 @@ def call_function(
     if (handler := _CLOSURE_HANDLERS.get(id(real.__code__))) and type(callee) is Input:
         r.type_of(callee)
         r.pin(_field(r, callee, "__code__"))
-        return handler(r, callee, args, kwargs)
+        if found := handler(r, callee, args, kwargs):
+            return found
     if real.__code__.co_qualname.startswith(modules.DYNAMO_WRAPPERS):
         r.type_of(callee)
         r.pin(_field(r, callee, "__code__"))

@@ -53,8 +53,9 @@ def is_spent(tensor: Tensor, limits: Collection[Any]) -> bool:
 
 
 def _has_its_tensors(node: Any) -> bool:
+    kind: Any = type(node)
     try:
-        for name in _saved_names(type(node)):
+        for name in _saved_names(kind):
             saved = getattr(node, _SAVED + name)
             # To unpack a checkpointed tensor would compute it again.
             parts = saved if type(saved) is tuple else (saved,)

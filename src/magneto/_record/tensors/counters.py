@@ -39,21 +39,22 @@ def number_in(r: Recorder, tensor: Value) -> Value | None:
 def hoist_updates(r: Recorder) -> None:
     counters = _scanned(r)
     moving = {each for each in counters.by_node.values() if each and counters.is_alone(each)}
-    for members in [*counters.updates.values()] * 2:  # an update moves whole, or not at all
-        if not moving.issuperset(members):
-            moving.difference_update(members)
-    if any(
-        0 < len(moving.intersection(each)) < len(set(each)) for each in counters.updates.values()
-    ):
-        return
+    while staying := {  # an update moves whole, or not at all
+        counter
+        for members in counters.updates.values()
+        if not moving.issuperset(members)
+        for counter in moving.intersection(members)
+    }:
+        moving -= staying
     r.graph.hoisted |= {node for node, members in counters.updates.items() if members[0] in moving}
-    by_value: dict[Value, list[Value]] = {}
+    by_value: dict[tuple[Value, torch.dtype], list[Value]] = {}
     for counter in dict.fromkeys(counters.by_node.values()):
         if counter in moving and counter and counter.changes:
             r.graph.side_inputs[counter.source.node] = None
-            by_value.setdefault(counter.number(r, counters.entries), []).append(counter.tensor)
+            key = counter.number(r, counters.entries), counter.tensor.real.dtype
+            by_value.setdefault(key, []).append(counter.tensor)
     earlier, r.effects[:] = list(r.effects), []
-    for number, group in by_value.items():
+    for (number, _), group in by_value.items():
         r.effect(optimizers.fill_all, number, *group)
     r.effects += earlier
 
@@ -113,9 +114,8 @@ class _Counters:
         self._nodes_seen = len(r.graph.nodes)
 
     def _disturb(self, node: Node) -> None:
-        for counter in self.updates.get(node) or [self.of(node)]:
-            if counter:
-                counter.is_disturbed = True
+        for counter in filter(None, [self.of(node), *self.updates.get(node, ())]):
+            counter.is_disturbed = True
 
     def _note_update(self, r: Recorder, node: Node) -> bool:
         if node.target is operator.getitem and type(node.args[0].result) is list:
@@ -130,10 +130,8 @@ class _Counters:
         targets, given = node.args
         targets = targets if type(targets) in (list, tuple) else [targets]
         operands = given if type(given) in (list, tuple) else [given] * len(targets)
-        counters = [
-            each for target in targets if type(target) is Node and (each := self.of(target))
-        ]
-        amounts = [each for operand in operands if (each := _early_number(r, operand))]
+        counters = list(filter(None, map(self.of, targets)))
+        amounts = list(filter(None, (_early_number(r, operand) for operand in operands)))
         if not 0 < len(counters) == len(amounts) == len(targets):
             return False
         for counter, amount in zip(counters, amounts, strict=True):

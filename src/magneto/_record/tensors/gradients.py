@@ -97,17 +97,15 @@ def _flag(r: Recorder, value: Value) -> bool | None:
 
 
 def _outputs_and_seeds(r: Recorder, outputs: Value, seeds: Value) -> tuple[list[Value], ...]:
-    modes = r.modes
-    if (
-        modes.mode_is_active()
-        or modes.entry.saved_tensor_hooks
-        or modes.entry.forward_ad_level >= 0
-    ):
+    entry = r.modes.entry
+    if r.modes.mode_is_active() or entry.saved_tensor_hooks or entry.forward_ad_level >= 0:
         raise Stop(stops.BACKWARD, "a mode, saved-tensor hooks or forward AD watch it")
     if r.graph.is_closed or r.ask(torch.is_anomaly_enabled) or torch.is_inference_mode_enabled():
         raise Stop(stops.BACKWARD, "it is timed, or under anomaly detection or inference mode")
     roots = _listed(r, outputs)
-    given = [NONE] * len(roots) if r.is_object(seeds, None) else _listed(r, seeds, or_none=True)
+    given: list[Value] = [NONE] * len(roots)
+    if not r.is_object(seeds, None):
+        given = _listed(r, seeds, or_none=True)
     if len(given) != len(roots) or not all(root.real.requires_grad for root in roots):
         raise Stop(stops.RAISES, "the backward pass")
     return roots, given
@@ -117,7 +115,7 @@ def _listed(r: Recorder, value: Value, or_none: bool = False) -> list[Value]:
     items = sequences.values(r, value) if r.type_of(value) in (tuple, list) else [value]
     if not items:
         raise Stop(stops.RAISES, "the backward pass")
-    found = []
+    found: list[Value] = []
     for item in items:
         if or_none and r.is_object(item, None):
             found.append(NONE)

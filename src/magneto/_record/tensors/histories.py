@@ -51,9 +51,8 @@ def check_differentiable(r: Recorder, outputs: list[Value], wanted: list[Value])
         raise Stop(stops.BACKWARD, _OUTSIDE)
     if outside:  # any other leaf could, on a replay, have been computed from these
         ids = set(map(id, reached))
-        _guard_leaves(
-            r, outside + [each for each in r.graph.outside_tensors if id(each.real) in ids]
-        )
+        others = [each for each in r.graph.outside_tensors if id(each.real) in ids]
+        _guard_leaves(r, [*outside, *others])
 
 
 def node_of(r: Recorder, wanted: Value) -> Node:

@@ -13,7 +13,7 @@ from magneto._record.functions import handles_closures_of
 from magneto._record.polyfills import optimizers as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
-from magneto._record.stops import Stop, name_of
+from magneto._record.stops import Stop
 from magneto._record.tensors import counters, inputs, operations
 from magneto._record.tensors.operations import Arguments, Keywords
 from magneto._record.values import FALSE, NONE, Constant, Input, Result, Value, boolean, reals
@@ -30,13 +30,13 @@ def _dynamo_break(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
 
 
 @handles_closures_of(optimizers.UNTRACED_BY_DYNAMO)
-def _untraced_by_dynamo(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
+def _untraced(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result | None:
+    original = vars(callee.real).get("__wrapped__")
+    if not optimizers.is_own_code(getattr(original, "__code__", None)):
+        return None
     closure = fields.read(r, callee, FunctionType, "__closure__") or NONE
     cell = sequences.values(r, closure)[callee.real.__code__.co_freevars.index("fn")]
-    function = fields.read(r, cell, CellType, "cell_contents") or NONE
-    if not optimizers.is_own_code(getattr(function.real, "__code__", None)):
-        raise Stop(stops.UNKNOWN_CALL, name_of(callee.real))
-    return r.call(function, args, kwargs)
+    return r.call(fields.read(r, cell, CellType, "cell_contents") or NONE, args, kwargs)
 
 
 @handles_closures_of(optimizers.STEP_WRAPPER)
