@@ -17,7 +17,7 @@ from magneto._record.sequences import Items
 from magneto._record.tables import Table
 from magneto._record.tensors import histories
 from magneto._record.values import NONE, Constant, Made, Produced, Value
-from magneto._torch import history, tensors
+from magneto._torch import dispatch, history, tensors
 from magneto._trace import effects, steps
 from magneto._trace.checks import ABSENT, inherited
 from magneto._trace.graph import Node
@@ -111,13 +111,14 @@ class Builder:
         spent = self._r.graph.differentiates and histories.spent_result(self._r, tensor)
         if (node := spent or tensor.node) not in self.outputs:
             self.outputs[node] = Step(steps.OUTPUT, ())
+            self._r.graph.results.append(tensor.real)
         output, cls = self.outputs[node], type(tensor.real)
         if spent:
             name = tensors.history_name(tensor.real)
             output = self.emit(history.with_spent_history, output, name)
         if not self._r.modes.entry.inference and tensors.is_inference(tensor.real):
             output = self.emit(tensors.as_inference_tensor, output)
-        if cls is torch.Tensor:
+        if cls is torch.Tensor or dispatch.is_wrapper_subclass(tensor.real):
             return output
         return self.emit(effects.as_subclass, output, self._r.constant_operand(cls))
 

@@ -33,6 +33,7 @@ _NATIVE_NAMES = """
     torch._library torch._subclasses torch._tensor_str torch.autograd.profiler torch.cuda
     torch.distributed.distributed_c10d torch.export torch.fx.graph torch.fx._symbolic_trace
     torch.jit._trace torch.profiler torch.random torch.serialization torch.storage
+    torch.distributed.fsdp._fully_shard torch.distributed.fsdp._runtime_utils
     torch.utils.checkpoint torch.utils.data torch.utils._python_dispatch
 """
 _NATIVE_PACKAGES = tuple(f"{name}." for name in _NATIVE_NAMES.split())

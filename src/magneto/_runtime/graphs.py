@@ -14,7 +14,7 @@ from magneto._errors import report_fault
 from magneto._runtime.compiling import hand_over
 from magneto._runtime.specialising import ChosenSizes
 from magneto._torch import ambient, tensors
-from magneto._trace.segment import Segment
+from magneto._trace.segment import GraphTraits, Segment
 from magneto._trace.source import GraphFailed
 
 if TYPE_CHECKING:
@@ -179,6 +179,8 @@ class GraphRunner:
     def _back_up(self, inputs: Sequence[Any]) -> _Backup:
         """The first run may show the backend to be broken, so before it everything is saved."""
         traits, first = self._traits, not self._has_run
+        if traits.communicates:  # no run of it is undone
+            traits = GraphTraits()
         redraws = traits.may_fail and traits.is_random
         self._has_run = True
         if not (traits.saved or redraws or self._opens_autocast):
@@ -191,7 +193,7 @@ class GraphRunner:
         traits = self._traits
         # An error for a value comes before any write that was not saved. Another kind may not.
         for_a_value = traits.may_fail and not isinstance(error, torch.OutOfMemoryError)
-        if len(backup.copies) < len(traits.written) and not for_a_value:
+        if traits.communicates or (len(backup.copies) < len(traits.written) and not for_a_value):
             self._leave_modes(error, backup)
             raise GraphFailed from error
         self._undo(error, backup)

@@ -54,6 +54,7 @@ class GraphTraits(NamedTuple):
     specialize_on: tuple[tuple[int, tuple[Any, ...]], ...] = ()
     keeps_history: bool = False  # autograd is about to work inside it, so it stays uncompiled
     guesses: bool = False  # it asserts something of values that a correct program may well not meet
+    communicates: bool = False  # with other ranks, perhaps: a call must run it exactly once
 
 
 @dataclass(eq=False)

@@ -71,7 +71,7 @@ def _add_assertion(r: Recorder, assertion: Any, condition: Any) -> None:
 def _is_expected(r: Recorder, outcome: bool) -> bool:
     """Whether the program raises if the operation under way has the other outcome."""
     frame = next((f for f in reversed(r.frames) if place_of(f.routine, f.pc)), None)
-    if frame is None:
+    if frame is None or r.graph.communicates:
         return False
     if frame.routine.code is modules.DETECT_CAUSAL_MASK.__code__:
         return True  # a model passes the same kind of mask on every call

@@ -66,6 +66,8 @@ class GraphBuilder:
         self.fallible: list[Node] = []  # all such nodes that write nothing
         self.writers: list[Node] = []
         self.is_random = False
+        self.communicates = False  # with other ranks, so a run that fails cannot be taken back
+        self.results: list[torch.Tensor] = []  # the real tensors behind its outputs
         self.keeps_history = False
         self.rebinds_inputs = False  # sets `.data` or `requires_grad` of a tensor from outside
         self.guesses = False
@@ -328,9 +330,8 @@ class GraphBuilder:
             for dim, mark in source.marks.items()
             if mark.specialize_on and dim in examples[index].dynamic_dims
         )
-        return GraphTraits(
-            written, saved, may_fail, self.is_random, chosen, self.keeps_history, self.guesses
-        )
+        flags = self.keeps_history, self.guesses, self.communicates
+        return GraphTraits(written, saved, may_fail, self.is_random, chosen, *flags)
 
     def _allow_for_other_sizes(self, r: Recorder, written: list[torch.Tensor]) -> None:
         """An operation may raise for them, after a write that is too large to save on each run."""

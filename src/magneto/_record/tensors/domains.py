@@ -61,7 +61,7 @@ def assume_defined(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
         return False
     if type(number) is not Late or type(number.real) is bool or (is_guess and r.hints.no_guesses):
         return False
-    if not all(compare(number.real, bound) for compare, bound in conditions):
+    if r.graph.communicates or not all(test(number.real, bound) for test, bound in conditions):
         return False
     _assume(r, number, conditions)
     r.graph.guesses |= is_guess
@@ -70,7 +70,7 @@ def assume_defined(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
 
 def assume_not_one(r: Recorder, size: Value) -> bool:
     """For the rank of a squeeze. The runtime drops a trace for which this turns out false."""
-    if type(size) is not Late or size.real == 1 or r.hints.no_guesses:
+    if type(size) is not Late or size.real == 1 or r.hints.no_guesses or r.graph.communicates:
         return False
     _assume(r, size, [(operator.ne, 1)])
     r.graph.guesses = True
