@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from magneto._backends.adapters import adapted
+
 Compiled = Callable[..., Sequence[Any]]
 
 
@@ -42,7 +44,7 @@ def with_layers(compiled: Compiled, layers: Sequence[Layer]) -> Compiled:
 def passing_strides(compiled: Compiled, free_strides: list[tuple[int, int]]) -> Compiled:
     """Appends the stride of each (input, dimension) to the arguments."""
 
-    def run(*args: Any) -> Sequence[Any]:
-        return compiled(*args, *[args[index].stride(dim) for index, dim in free_strides])
+    def with_strides(*args: Any) -> Sequence[Any]:
+        return *args, *[args[index].stride(dim) for index, dim in free_strides]
 
-    return run
+    return adapted(compiled, with_strides)

@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule
 
 from magneto._backends import inference_blocks, offsets
+from magneto._backends.adapters import adapted
 from magneto._backends.aliases import Merge, merge_aliases, overlapping_groups
 from magneto._backends.attempt import Compiled, Compiler, Product, current_attempt
 from magneto._backends.cuda_graphs import with_owned_results
@@ -256,12 +257,7 @@ class Inductor(TorchCompiler):
 
 
 def _after_prologue(compiled: Compiled, graph: SavedGraph) -> Compiled:
-    prologue = graph.forward
-
-    def run(*args: Any) -> Sequence[Any]:
-        return compiled(*prologue(*args))
-
-    return run
+    return adapted(compiled, graph.forward)
 
 
 def _on_merged_aliases(compiled: Compiled, merge: Merge, graph: SavedGraph) -> Compiled:

@@ -8,15 +8,18 @@ import logging
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from magneto._backends.adapters import take_apart
 from magneto._backends.inputs import GraphInput
 from magneto._cuda_graphs import memory, policy
 from magneto._cuda_graphs.capture import Capture, Run
 from magneto._cuda_graphs.experience import Experience, Prospect
 from magneto._cuda_graphs.facts import graph_facts
+from magneto._cuda_graphs.floats import under_adapters
 from magneto._cuda_graphs.inputs import InputRoles
 from magneto._cuda_graphs.trial import WARM_UP, Trial, Verdict
 from magneto._errors import report_fault
@@ -61,9 +64,23 @@ def replaying(
         return None
     if facts.operations < policy.MIN_OPERATIONS:
         return None
+
+    def experience_for(inputs: Sequence[GraphInput]) -> Experience:
+        return Experience(facts, InputRoles(inputs, may_copy=not facts.has_own_kernels))
+
     with tensors.no_overrides():
-        experience = Experience(facts, InputRoles(inputs, may_copy=not facts.has_own_kernels))
-    return lambda run: Replayer(run, experience).call
+        experience = experience_for(inputs)
+    described = [replace(each, example=None) for each in inputs]
+
+    def replay(run: Run) -> Run:
+        kernels, adapters = take_apart(run)
+        if not adapters or not any(each.is_float for each in described):
+            return Replayer(run, experience).call
+        return under_adapters(
+            kernels, adapters, described, lambda run, own: Replayer(run, experience_for(own)).call
+        )
+
+    return replay
 
 
 class Replayer:

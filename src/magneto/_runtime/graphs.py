@@ -11,6 +11,7 @@ import torch
 
 from magneto._backends import Backend, GraphInput, NeedsConcreteValues
 from magneto._errors import report_fault
+from magneto._runtime import limits
 from magneto._runtime.compiling import hand_over
 from magneto._runtime.specialising import ChosenSizes
 from magneto._torch import ambient, tensors
@@ -41,11 +42,19 @@ def _input_key(described: GraphInput) -> Hashable:
     return replace(described, example=spec, dynamic_dims=tuple(dims.items()))  # type: ignore[arg-type]
 
 
+def _copy(tensor: torch.Tensor, to_host: bool) -> torch.Tensor:
+    if to_host and tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
+        return tensor.detach().cpu()
+    return tensor.detach().clone()
+
+
 class _Backup:
     """What a run of the graph changes, as it was before."""
 
-    def __init__(self, written: list[torch.Tensor], generators: bool, autocast: bool) -> None:
-        self.copies = [(tensor, tensor.detach().clone()) for tensor in written]
+    def __init__(
+        self, written: list[torch.Tensor], generators: bool, autocast: bool, to_host: bool
+    ) -> None:
+        self.copies = [(tensor, _copy(tensor, to_host)) for tensor in written]
         self._rewind_generators = ambient.save_generators() if generators else None
         self._autocast = ambient.autocast_details() if autocast else None
 
@@ -63,7 +72,7 @@ class _Backup:
             ambient.set_autocast_details(self._autocast)
 
 
-_NO_BACKUP = _Backup([], False, False)
+_NO_BACKUP = _Backup([], False, False, False)
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:
@@ -186,7 +195,12 @@ class GraphRunner:
         if not (traits.saved or redraws or self._opens_autocast):
             self.run = self._compiled
         written = [inputs[index] for index in (traits.written if first else traits.saved)]
-        return _Backup(written, redraws or (first and traits.is_random), self._opens_autocast)
+        # A copy of the weights and the optimizer's state would set a training run's peak of memory.
+        trains = first and any(tensor.requires_grad for tensor in written)
+        if trains and sum(tensor.nbytes for tensor in written) > limits.WEIGHT_BACKUP_BYTES:
+            written = [inputs[index] for index in traits.saved]
+        draws = redraws or (first and traits.is_random)
+        return _Backup(written, draws, self._opens_autocast, to_host=trains)
 
     def _recover(self, error: Exception, inputs: Sequence[Any], backup: _Backup) -> Any:
         """Raises GraphFailed if the program is at fault, so that the segment is run natively."""

@@ -16,7 +16,7 @@ from magneto._store.environment import environment_key
 from magneto._tiers import layouts
 from magneto._tiers.listing import Listing
 from magneto._tiers.names import NotPortable, describe
-from magneto._torch import ambient
+from magneto._torch import ambient, backward
 from magneto._torch.ambient import Ambient
 from magneto._torch.kernels import settings
 from magneto._workers.process import Launch
@@ -81,6 +81,9 @@ class Job:
 
     @property
     def may_train(self) -> bool:
+        """Whether a backward pass is likely to follow the graph. A whole step holds its own."""
+        if any(call.target is backward.leaf_gradients for call in self.listing.calls):
+            return False
         switches_grad = self.listing.calls_with(ambient.set_grad_enabled, True)
         leaves_inference = self.listing.calls_with(ambient.enter_inference_mode, False)
         has_grad = self.ambient.grad or switches_grad or leaves_inference

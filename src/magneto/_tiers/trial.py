@@ -15,12 +15,12 @@ from magneto._backends.layers import Layer, with_layers
 def run(compiled: Compiled, layers: Sequence[Layer], inputs: Sequence[GraphInput]) -> list[Any]:
     """The results, and then what the written inputs became. Those are put back as they were."""
     written = [each.example for each in inputs if each.written]
-    before = [tensor.clone() for tensor in written]
+    before = [tensor.detach().clone() for tensor in written]
     torch.manual_seed(0)
     results = [*with_layers(compiled, layers)(*(each.example for each in inputs)), *written]
     observed = [_observed(each) for each in results]
     for tensor, copy in zip(written, before, strict=True):
-        tensor.copy_(copy)
+        tensor.detach().copy_(copy)
     return observed
 
 

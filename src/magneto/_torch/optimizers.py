@@ -13,6 +13,7 @@ from torch.optim import optimizer
 _FOLDER = os.path.dirname(optimizer.__file__) + os.sep
 CAPTURE_CHECKS = ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check")
 STEP_WRAPPER = optimizer.Optimizer.profile_hook_step(id)
+STEP_UNLESS_OVERFLOWED = torch.amp.GradScaler._maybe_opt_step
 UNTRACED_BY_DYNAMO = torch._disable_dynamo(id)
 group_by_device_and_dtype = torch._C._group_tensors_by_device_and_dtype
 

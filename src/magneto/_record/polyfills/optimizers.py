@@ -14,3 +14,14 @@ def grouped(lists: Any, places: Any, with_indices: bool) -> Any:
         )
         for key, indices in places
     }
+
+
+def step_without_overflow(optimizer: Any, state: Any, args: Any, kwargs: Any) -> Any:
+    for found in state["found_inf_per_device"].values():
+        if overflowed(found):
+            return None
+    return optimizer.step(*args, **kwargs)
+
+
+def overflowed(found: Any) -> bool:
+    return bool(found.item())

@@ -38,13 +38,19 @@ def truth(r: Recorder, tensor: Value) -> Value | None:
         return None
     if not all(r.pin(size) == 1 for size in sizes.of(r, tensor)):
         return None
+    assume(r, tensor, outcome)
+    return boolean(outcome)
+
+
+def assume(r: Recorder, tensor: Value, outcome: bool) -> None:
+    """Asserts the truth of a tensor that has one element."""
+    real = tensor.real
     holds = r.graph.add(r, METHOD, "ne" if outcome else "eq", (tensor.node, 0), {}, FIXED)
     holds.result = real.shape, torch.bool, real.device
     if not real.is_cpu:  # elsewhere a failed assertion is fatal to the process
         holds = r.graph.add(r, METHOD, "cpu", (holds,), {}, FIXED)
         holds.result = real.shape, torch.bool, torch.device("cpu")
     _add_assertion(r, tensors.assert_true, holds)
-    return boolean(outcome)
 
 
 def truth_of_number(r: Recorder, number: Value) -> Value | None:

@@ -13,8 +13,8 @@ from magneto._record.functions import handles_closures_of
 from magneto._record.polyfills import optimizers as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
-from magneto._record.stops import Stop
-from magneto._record.tensors import counters, inputs, operations
+from magneto._record.stops import Abandon, Stop
+from magneto._record.tensors import assumptions, counters, inputs, operations
 from magneto._record.tensors.operations import Arguments, Keywords
 from magneto._record.values import FALSE, NONE, Constant, Input, Result, Value, boolean, reals
 from magneto._torch import optimizers
@@ -97,3 +97,31 @@ def _group(r: Recorder, lists: Value, with_indices: Value = FALSE, /) -> Result:
         raise Stop(stops.RAISES, "grouping tensors") from None
     places = tuple((key, tuple(indices)) for key, (_, indices) in found.items())
     return r.run(polyfills.grouped, lists, Constant(places), boolean(pure.literal(r, with_indices)))
+
+
+@handles(optimizers.STEP_UNLESS_OVERFLOWED)
+def _scaled_step(
+    r: Recorder, scaler: Value, optimizer: Value, state: Value, /, *args: Value, **kwargs: Value
+) -> Result:
+    """A break here is cheaper than the copies that it takes to undo a step."""
+    if not r.hints.fullgraph or r.graph.communicates:
+        function = Constant(optimizers.STEP_UNLESS_OVERFLOWED)
+        return r.enter(function, [scaler, optimizer, state, *args], kwargs)
+    rest = sequences.new_tuple(args), tables.new_namespace(kwargs)
+    return r.run(polyfills.step_without_overflow, optimizer, state, *rest)
+
+
+@handles(polyfills.overflowed)
+def _overflowed(r: Recorder, found: Value, /) -> Value:
+    """A step that overflows is undone, and runs natively."""
+    found = inputs.inspect(r, found)
+    if found.real.item():
+        raise Abandon()
+    assumptions.assume(r, found, False)
+    r.graph.last_changes[_save_all_writes] = None
+    return FALSE
+
+
+def _save_all_writes(r: Recorder) -> None:
+    """A compiler may update the weights before it has made the test."""
+    r.graph.last_fallible = len(r.graph.nodes)
