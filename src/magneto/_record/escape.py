@@ -115,7 +115,8 @@ class Builder:
         output, cls = self.outputs[node], type(tensor.real)
         if spent:
             name = tensors.history_name(tensor.real)
-            output = self.emit(history.with_spent_history, output, name)
+            sources = map(self.operand, histories.still_reached(self._r, tensor))
+            output = self.emit(history.with_spent_history, output, name, *sources)
         if not self._r.modes.entry.inference and tensors.is_inference(tensor.real):
             output = self.emit(tensors.as_inference_tensor, output)
         if cls is torch.Tensor or dispatch.is_wrapper_subclass(tensor.real):

@@ -20,13 +20,15 @@ _REMEMBERED = 64
 _found_unhooked: set[tuple[int, ...]] = set()
 
 
-def nodes_behind(roots: Iterable[Any], limits: Collection[Any] = ()) -> Iterator[Any]:
+def nodes_behind(
+    roots: Iterable[Any], limits: Collection[Any] = (), only_whole: bool = False
+) -> Iterator[Any]:
     """Each node once, in an order that is the same for like graphs. It stops at `limits`."""
     pending = [root for root in roots if root is not None]
     seen = set(pending)
     while pending:
         yield (node := pending.pop())
-        if node not in limits:
+        if node not in limits and (not only_whole or _has_its_tensors(node)):
             for earlier, _ in node.next_functions:
                 if earlier is not None and earlier not in seen:
                     seen.add(earlier)
@@ -72,13 +74,16 @@ def _saved_names(kind: type) -> list[str]:
     return [name.removeprefix(_SAVED) for name in dir(kind) if name.startswith(_SAVED)]
 
 
-def with_spent_history(tensor: Tensor, name: str) -> Tensor:
-    """What stands for a result after the backward pass that used up its `grad_fn` of this name."""
+def with_spent_history(tensor: Tensor, name: str, *sources: Tensor) -> Tensor:
+    """What stands for a result after the backward pass that used up its `grad_fn` of this name.
+
+    To ask it for the gradient of one of `sources` raises too, and does not find that unused.
+    """
     was_enabled = torch.is_grad_enabled()
     torch._C._set_grad_enabled(True)
     try:
         with no_overrides():
-            return _spent_function(name)(_ANCHOR, (tensor,))  # type: ignore[no-any-return]
+            return _spent_function(name)((tensor,), _ANCHOR, *sources)  # type: ignore[no-any-return]
     finally:
         torch._C._set_grad_enabled(was_enabled)
 
@@ -87,7 +92,7 @@ def with_spent_history(tensor: Tensor, name: str) -> Tensor:
 def _spent_function(name: str) -> Any:
     class Spent(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, anchor: Tensor, hidden: tuple[Tensor]) -> Tensor:
+        def forward(ctx: Any, hidden: tuple[Tensor], *sources: Tensor) -> Tensor:
             return hidden[0].detach()  # as an argument it would come back as a view
 
         @staticmethod

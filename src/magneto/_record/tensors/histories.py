@@ -92,7 +92,9 @@ def _guard_leaves(r: Recorder, leaves: list[Value]) -> None:
         r.tell_apart(each)  # one tensor in two places would get both gradients
     check = history.are_unhooked_leaves
     answer = check(*(each.real for each in outside))
-    if not r.pin(r.read(answer, steps.CALL, check, *(each.step for each in outside))):
+    found = r.read(answer, steps.CALL, check, *(each.step for each in outside))
+    r.guard(steps.TRUE if answer else steps.FALSE, found.step)
+    if not answer:
         raise Stop(stops.BACKWARD, "a leaf has hooks")
     r.memo[key] = True
 
@@ -106,6 +108,14 @@ def spent_result(r: Recorder, tensor: Produced) -> Node | None:
         node.variance, node.result = tensor.node.variance, tensor.node.result
         r.graph.nodes.append(node)
     return r.memo[key]  # type: ignore[no-any-return]
+
+
+def still_reached(r: Recorder, tensor: Produced) -> list[Value]:
+    """The tensors from outside that a spent result leads to by paths that are still whole."""
+    behind = set(history.nodes_behind([tensor.real.grad_fn], _entrances(r), only_whole=True))
+    leaves = {id(history.leaf_of(node)) for node in behind}
+    outside = r.graph.outside_tensors
+    return [each for each in outside if id(each.real) in leaves or each.real.grad_fn in behind]
 
 
 def keep_if_an_input_is_spent(r: Recorder) -> None:
