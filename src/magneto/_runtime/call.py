@@ -38,6 +38,7 @@ class Call(Progress):
         persistence.note_end_of_call()
         if error is not NULL and not isinstance(error, Exception) and type(error) is not SystemExit:
             # Interpreted, the `__enter__` and `__exit__` of a mode are slow enough to be hit.
+            ambient.leave_transforms(ambient.Ambient(*modes[0]))
             ambient.restore(ambient.Ambient(*modes[0]))
             ambient.set_autocast_details(modes[1])
         if error is NULL:

@@ -230,5 +230,6 @@ class GraphRunner:
 
     def _leave_modes(self, error: BaseException, backup: _Backup) -> None:
         error.__traceback__ = None  # its frames hold the intermediates, and any open inference mode
+        ambient.leave_transforms(self._ambient)
         backup.restore_autocast()
         ambient.restore(self._ambient)

@@ -12,6 +12,8 @@ from torch import _C
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
+from magneto._torch import transforms
+
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
 set_grad_enabled = _C._set_grad_enabled
@@ -143,6 +145,12 @@ def restore(state: Ambient) -> None:
         torch.set_autocast_enabled(device, device in dtypes)
         if device in dtypes:
             torch.set_autocast_dtype(device, dtypes[device])
+
+
+def leave_transforms(state: Ambient) -> None:
+    """Closes the levels of `torch.func` that were opened since."""
+    if not state.intercepted and transforms.are_active():
+        transforms.unwind(0, state.forward_ad_level)
 
 
 @contextlib.contextmanager

@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import _C
 
+from magneto._torch import transforms
+
 TensorBase = _C.TensorBase
 FunctionBase = _C._FunctionBase
 no_overrides = _C.DisableTorchFunction
-storage_id = _C._storage_address  # type: ignore[attr-defined]
+_storage_address = _C._storage_address  # type: ignore[attr-defined]
 data_of = _C._autograd._get_data_attr  # type: ignore[attr-defined]
 NO_FUNCTION_OVERRIDE = _C._disabled_torch_function_impl
 NO_DISPATCH_OVERRIDE = _C._disabled_torch_dispatch_impl
@@ -41,6 +43,13 @@ _MADE_WITHOUT_GRAD = _C._autograd.CreationMeta.NO_GRAD_MODE  # type: ignore[attr
 _NAMESPACES = (_C._nn, _C._linalg, _C._fft, _C._special)  # type: ignore[attr-defined]
 _NAMES_OF_EFFECTS = frozenset({"warn", "any"})
 _PYTHON_MODULES = ("torch.nn.functional", "torch.functional")
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Of a tensor that a transform has wrapped, it is that of the tensor inside."""
+    if transforms.is_wrapped(tensor):
+        tensor = transforms.innermost(tensor)
+    return _storage_address(tensor)  # type: ignore[no-any-return]
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -107,7 +116,7 @@ class TensorSpec:
 
 def sharing_pattern(written: tuple[int, ...], *inputs: torch.Tensor) -> list[tuple[int, int, int]]:
     """Which inputs share storage with a written one, and at what offset."""
-    storages = list(map(storage_id, inputs))
+    storages = list(map(_storage_address, inputs))
     if len(set(storages)) == len(storages):
         return []
     targets = {storages[index] for index in written}
@@ -170,7 +179,7 @@ def is_idle_view(tensor: torch.Tensor) -> bool:
 
 def is_sole_owner(tensor: torch.Tensor) -> bool:
     """Whether no other tensor shares its storage."""
-    return bool(_C._storage_Use_Count(storage_id(tensor)) == 1)
+    return not transforms.is_wrapped(tensor) and _C._storage_Use_Count(storage_id(tensor)) == 1
 
 
 def is_last_view(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from magneto._torch import ambient
+from magneto._torch import ambient, transforms
 from magneto._trace.graph import Node
 
 
@@ -20,6 +20,8 @@ def form_of(
     function: Any, args: list[Any], kwargs: dict[str, Any], operands: list[torch.Tensor]
 ) -> Hashable:
     """`args` and `kwargs` are those of the node, and `operands` the tensors among them."""
+    if transforms.are_active():
+        return None  # which operands are batched or have tangents is not in their metadata
     form = [function, ambient.current(), *kwargs]
     _flatten(args, form)
     if kwargs:

@@ -76,6 +76,33 @@ def _elementwise(a: Arithmetic, /, *args: Any, **kwargs: Any) -> Shape:
     return _broadcast(a, [arg for arg in (*args, *kwargs.values()) if type(arg) is Shape])
 
 
+@_rule("wrap_for_grad unwrap_for_grad make_differentiable make_dual")
+def _rewrapped(a: Arithmetic, tensor: Shape, /, *args: Any) -> Shape:
+    return tensor
+
+
+@_rule("unpack_dual")
+def _unpack_dual(a: Arithmetic, tensor: Shape, /) -> list[Shape]:
+    return [tensor, tensor]
+
+
+@_rule("differentiate")
+def _differentiate(a: Arithmetic, outputs: Any, inputs: Any, /, *args: Any, **options: Any) -> Any:
+    return list(inputs)
+
+
+@_rule("add_batch_dim")
+def _add_batch_dim(a: Arithmetic, tensor: Shape, dim: int, level: int, /) -> Shape:
+    dim = _dim(dim, len(tensor))
+    return Shape((*tensor[:dim], *tensor[dim + 1 :]))
+
+
+@_rule("remove_batch_dim")
+def _remove_batch_dim(a: Arithmetic, tensor: Shape, level: int, size: Size, dim: int, /) -> Shape:
+    dim = _dim(dim, len(tensor) + 1)
+    return Shape((*tensor[:dim], size, *tensor[dim:]))
+
+
 @_rule("where")
 def _where(a: Arithmetic, condition: Any, chosen: Any, other: Any, /) -> Shape:
     return _elementwise(a, condition, chosen, other)  # type: ignore[no-any-return]

@@ -137,7 +137,7 @@ def _is_compiling(r: Recorder, /) -> Value:
     if optimizers.is_own_code(code := r.frames[-1].routine.code):
         return boolean(code.co_name in optimizers.CAPTURE_CHECKS)
     caller = r.frames[-1].function.real.__globals__.get("__name__")
-    return boolean(not str(caller).startswith("torch.nn.modules."))
+    return boolean(not str(caller).startswith(("torch.nn.modules.", "torch._functorch.")))
 
 
 @handles(ambient.InferenceGuard)
