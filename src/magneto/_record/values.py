@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import types
 from collections.abc import Callable
@@ -35,6 +36,8 @@ SINGLETON_TYPES: set[type] = {
     torch.qscheme,
 }
 
+now = itertools.count().__next__  # tells what was made before a moment from what was made since
+
 
 class Value:
     """The defaults stand on the class, since most values never need their own."""
@@ -44,6 +47,7 @@ class Value:
     varies = False  # a number or string that is expected to differ on replay
     step: Step | None = None
     node: Node | None = None  # its counterpart in the graph
+    birth = -1  # by `now`, if it was made in this segment
 
     # What is known of the object's insides. They belong to one value for each object.
     fields: dict[str, Any] | None = None  # slots and C fields
@@ -96,6 +100,7 @@ class Made(Value):
         self.real = real
         self.maker = maker  # a callable, or an expression of `steps`
         self.args = args
+        self.birth = now()
 
 
 class Late(Made):
