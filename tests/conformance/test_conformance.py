@@ -32,7 +32,6 @@ EXPECTED_FAILURES = {
     for case in (
         "checkpoint_with_dropout",
         "cond_takes_both_arms",
-        "per_sample_gradients",
     )
 }
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from magneto._torch import transforms
+
 _lock = threading.RLock()
 
 
@@ -61,7 +63,8 @@ def isolated(examples: Sequence[Any]) -> Iterator[None]:
     with _lock, torch.set_grad_enabled(torch.is_grad_enabled()), _autocast_restored():
         state = RandomState(examples)
         try:
-            yield
+            with transforms.unwinding():
+                yield
         finally:
             state.restore()
 

@@ -45,7 +45,7 @@ class Budget:
 
     def check_call(self, routine: Routine, depth: int) -> None:
         if routine in self.lessons.native_routines:
-            raise Stop(stops.LIMIT, self.lessons.native_routines[routine])
+            raise stops.taught(self.lessons.native_routines[routine])
         if depth >= limits.INLINE_DEPTH:
             raise Stop(stops.LIMIT, f"calls are nested over {limits.INLINE_DEPTH} deep")
         cause = self._excess(2)

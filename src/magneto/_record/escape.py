@@ -15,7 +15,7 @@ from magneto._record import generators
 from magneto._record.cursors import Cursor
 from magneto._record.sequences import Items
 from magneto._record.tables import Table
-from magneto._record.tensors import histories
+from magneto._record.tensors import histories, levels
 from magneto._record.values import NONE, Constant, Made, Produced, Value
 from magneto._torch import dispatch, history, tensors
 from magneto._trace import effects, steps
@@ -108,6 +108,7 @@ class Builder:
         return self._built[value]
 
     def _output(self, tensor: Produced) -> Step:
+        levels.check_output(self._r, tensor)
         spent = self._r.graph.differentiates and histories.spent_result(self._r, tensor)
         if (node := spent or tensor.node) not in self.outputs:
             self.outputs[node] = Step(steps.OUTPUT, ())

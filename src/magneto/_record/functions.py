@@ -18,7 +18,7 @@ from magneto._record import attributes, fields, sequences, stops, tables
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import operations
 from magneto._record.values import Constant, Handler, Input, Result, Value
-from magneto._torch import dispatch, marks, modules, tensors
+from magneto._torch import dispatch, marks, modules, tensors, transforms
 from magneto._trace import steps
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _NATIVE_NAMES = """
     torch.utils.checkpoint torch.utils.data torch.utils._python_dispatch
 """
 _NATIVE_PACKAGES = tuple(f"{name}." for name in _NATIVE_NAMES.split())
-_INLINED_ANYWAY = ("torch.cuda.amp.",)
+_INLINED_ANYWAY = ("torch.cuda.amp.", *transforms.TRACED_PACKAGES)
 _DEPRECATION_WRAPPERS = "deprecated.__call__."  # in `warnings`, but around anyone's code
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _CLOSURE_HANDLERS: dict[int, Handler] = {}  # by the id of their code

@@ -61,7 +61,7 @@ class Recorder(Facts):
         if self._native_operations:
             frame = self.frames[-1]
             if cause := self._native_operations.get((frame.routine, frame.pc)):
-                raise Stop(stops.LIMIT, cause)
+                raise stops.taught(cause)
         if self.dropped_generators and id(callee.real) not in _FRAME_READERS:
             rest = sequences.new_tuple(args), tables.new_namespace(kwargs)
             dropped = self.dropped_generators.pop(0)

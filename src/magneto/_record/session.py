@@ -11,8 +11,7 @@ from magneto._bytecode.instructions import NULL, Routine
 from magneto._collector import collecting_seldom
 from magneto._interp.frames import Frame, Position
 from magneto._interp.machine import Escaped, HandBack, Machine
-from magneto._interp.standins import place_of
-from magneto._record import aliasing, generators, handlers, snapshots, stops
+from magneto._record import aliasing, generators, handlers, snapshots, spans, stops
 from magneto._record.escape import Builder
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Abandon, Leaving, Reason, Stop
@@ -20,7 +19,6 @@ from magneto._record.values import Value
 from magneto._torch import tensors
 from magneto._trace import steps
 from magneto._trace.hints import Hints
-from magneto._trace.origins import is_library
 from magneto._trace.segment import Arrival, Break, Leave, Segment
 
 
@@ -84,7 +82,7 @@ class _Session:
             elif arrival is Arrival.EXCEPTION:
                 machine.throw(given)
             del given
-            return self._finish(Leave.RETURN, [machine.run()])
+            return self._finish(Leave.RETURN, [spans.run(r, machine)])
         except Escaped as escaped:
             return self._finish(Leave.RAISE, [escaped.exception])
         except Stop as stop:
@@ -107,16 +105,11 @@ class _Session:
             return self._abandon(Abandon(thrown=interrupt))
 
     def _explain(self, reason: Reason, detail: str) -> Break:
-        places = [p for frame in self._r.frames if (p := place_of(frame.routine, frame.pc))]
-        own = [place for place in places if not is_library(place.filename)]
-        place = (own or places)[-1] if places else None
-        filename, line = (place.filename, place.line) if place else ("<compiled call>", 0)
-        cause = reason.cause.format(detail)
-        return Break(reason.kind, cause, reason.remedy, filename, line, reason.inspects_stack)
+        return stops.explain(reason, detail, [(f.routine, f.pc) for f in self._r.frames])
 
     def _abandon(self, abandon: Abandon) -> Recording:
         r = self._r
-        reason = self._explain(stops.LIMIT, abandon.limit) if abandon.limit else None
+        reason = self._explain(stops.LIMIT, abandon.limit) if abandon.limit else abandon.reason
         if abandon.result is not NULL:
             self._machine.take_operation()
         generators.update_real_objects(r)
@@ -159,7 +152,7 @@ class _Session:
         except RecursionError:
             pass  # what escapes is nested too deep to rebuild
         except Abandon as abandon:
-            recording.error = abandon.error
+            recording.error, recording.reason = abandon.error, recording.reason or abandon.reason
         except Exception as fault:
             recording.fault = fault
         except BaseException as interrupt:

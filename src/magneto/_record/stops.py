@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from magneto._bytecode.instructions import NULL
+from magneto._bytecode.instructions import NULL, Routine
+from magneto._interp.standins import place_of
+from magneto._trace.origins import is_library
+from magneto._trace.segment import Break
 
 
 class Reason(NamedTuple):
@@ -58,6 +62,25 @@ NATIVE_FRAME = Reason("native-frame", "only CPython can run the function from {}
 LIMIT = Reason("limit", "{}", "Compile the parts that do the tensor work on their own.")
 
 
+class Lesson(str):
+    """Why an operation runs natively, where that is no limit and needs no warning."""
+
+    reason: Reason
+
+
+def taught(cause: str) -> Stop:
+    return Stop(cause.reason if isinstance(cause, Lesson) else LIMIT, str(cause))
+
+
+def explain(reason: Reason, detail: str, stack: Iterable[tuple[Routine, int]]) -> Break:
+    places = [place for routine, pc in stack if (place := place_of(routine, pc))]
+    own = [place for place in places if not is_library(place.filename)]
+    place = (own or places)[-1] if places else None
+    filename, line = (place.filename, place.line) if place else ("<compiled call>", 0)
+    cause = reason.cause.format(detail)
+    return Break(reason.kind, cause, reason.remedy, filename, line, reason.inspects_stack)
+
+
 class Thrown(NamedTuple):
     """The result of an operation that raised."""
 
@@ -92,7 +115,9 @@ class Abandon(Exception):
         limit: str | None = None,
         raised_at: Any = None,
         error: Exception | None = None,
+        reason: Break | None = None,
     ) -> None:
+        self.reason = reason  # a break at which no segment can end
         self.result = result
         self.thrown = thrown
         self.fault = fault

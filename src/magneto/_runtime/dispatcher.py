@@ -14,6 +14,7 @@ from magneto._runtime import persistence, shelves
 from magneto._runtime.call import Call
 from magneto._runtime.program import Counts, Program, Replay, Settings, Site, root
 from magneto._stats import Stats
+from magneto._torch import transforms
 from magneto._trace.checks import MISS
 from magneto._trace.segment import Leave
 
@@ -25,6 +26,8 @@ _RETURN = Leave.RETURN
 
 def _family(target: Any) -> Any:
     """Guards are structural, so closures of one function, or like modules, can share traces."""
+    if (inner := transforms.transformed_function(target)) is not None:
+        return _family(inner)
     while type(target) in (types.MethodType, functools.partial):
         target = target.__func__ if type(target) is types.MethodType else target.func
     return target.__code__ if type(target) is types.FunctionType else type(target)
@@ -32,7 +35,8 @@ def _family(target: Any) -> Any:
 
 class Dispatcher:
     def __init__(self, target: Any, settings: Settings) -> None:
-        key = settings.backend.key, settings.fullgraph, settings.dynamic
+        is_transformed = transforms.transformed_function(target) is not None
+        key = settings.backend.key, settings.fullgraph, settings.dynamic, is_transformed
         shared = _programs.setdefault(family := _family(target), {})
         self.program = shared.get(key) or shared.setdefault(key, Program(settings, family))
         self.counts = Counts()

@@ -136,7 +136,8 @@ def _abandon(call: Progress, recording: Recording) -> NoReturn:
         elif reason := recording.reason:
             if call.site.hints.fullgraph:
                 raise GraphBreakError(_explanation(reason))
-            _warn_at(call.program, reason)
+            if reason.kind == "limit":
+                _warn_at(call.program, reason)
     except Exception:
         unwind(frames)
         raise

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
 from torch.utils._sympy import functions
 
-from magneto._torch import ambient
+from magneto._torch import ambient, transforms
 
 _OPERATORS: dict[Any, Callable[..., Any]] = {
     sympy.Add: operator.add,
@@ -93,6 +93,7 @@ class Inference:
         try:
             with (
                 ambient.for_compiling(plain),
+                transforms.suspended(),
                 self._mode,
                 enable_python_dispatcher(),  # many kernels in C++ fix the sizes that they are given
                 warnings.catch_warnings(action="ignore"),

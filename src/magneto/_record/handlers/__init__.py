@@ -36,6 +36,7 @@ _FAMILIES = [
     "polyfills.text",
     "polyfills.iterators",
     "tensors.handlers",
+    "tensors.transforms",  # last, since it keeps some of the others out of transforms
 ]
 # Loaded only if the program has imported the library.
 _LIBRARIES = {

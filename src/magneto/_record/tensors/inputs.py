@@ -10,7 +10,7 @@ from magneto._record import stops
 from magneto._record.stops import Stop
 from magneto._record.tensors import domains, promises
 from magneto._record.values import Constant, Input, Unranked, Value
-from magneto._torch import marks, tensors
+from magneto._torch import marks, tensors, transforms
 from magneto._trace import steps
 from magneto._trace.graph import BY_INPUT_SIZES, FIXED, INPUT, Node
 from magneto._trace.naming import is_module_member, path_of
@@ -26,7 +26,7 @@ class TensorInput:
         is_member = self.is_parameter or is_module_member(value.step)
         self.is_static = is_member or marks.has_static_address(real)
         self.requires_grad, self.is_leaf = real.requires_grad, real.is_leaf
-        self.example = torch.Tensor.detach(real)  # as it is now, whatever is done to it later
+        self.example = transforms.plain_alias(real)  # as it is now, whatever is done to it later
         self.entry_value = real.item() if _is_host_scalar(real) else None
         self.marks = {} if self.is_parameter else marks.marks_of(real)
         if self.marks:
@@ -105,6 +105,8 @@ def inspect(r: Recorder, tensor: Value) -> Value:
                 raise Stop(stops.UNSUPPORTED, f"a {cls.__name__}, which has a __torch_dispatch__,")
         if type(tensor) is not Input or not tensors.is_ordinary(tensor.real):
             raise Stop(stops.UNSUPPORTED, "a sparse, nested or quantized tensor")
+        if transforms.is_wrapped(tensor.real):
+            raise Stop(stops.UNSUPPORTED, "a tensor from inside an earlier torch.func transform")
         tensor.content = source = TensorInput(r, tensor)
         tensor.node = source.node
         r.graph.sources[source.node] = source

@@ -26,7 +26,7 @@ from magneto._record.values import (
     Value,
     reals,
 )
-from magneto._torch import ambient, dispatch, tensors
+from magneto._torch import ambient, dispatch, tensors, transforms
 from magneto._trace.graph import BY_INPUT_SIZES, BY_VALUES, FIXED, FUNCTION, METHOD, Node, map_nodes
 
 if TYPE_CHECKING:
@@ -349,7 +349,9 @@ def _check_result(
     has_out: bool,
 ) -> None:
     for tensor in (*probe.reshaped, *(probe.written if by_values and has_out else ())):
-        if any(type(each) is not Produced and each.real is tensor for each in operands.tensors):
+        if transforms.is_inside(tensor, reals(operands.tensors)) or any(
+            type(each) is not Produced and each.real is tensor for each in operands.tensors
+        ):
             raise Stop(stops.TENSOR_METADATA, name)
     if name in kinds.MOVING_STORAGE:
         if r.graph.shares_with_input(operands.tensors[: None if name == "set_" else 1]):
