@@ -41,6 +41,7 @@ class Attempt:
     # Positions of the number inputs whose values were compiled in.
     pinned: set[int] = field(default_factory=set)
     floats_were_rewritten: bool = False
+    communicates: bool = False  # with other ranks, so the graph may not be run a second time
     product: Product | None = None
     layers: list[Layer] = field(default_factory=list)  # the innermost first
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from magneto._backends.attempt import Compiled, Compiler
+from magneto._backends.attempt import Compiled, Compiler, current_attempt
 from magneto._backends.inputs import GraphInput
 from magneto._backends.registry import eager, lookup_backend
 from magneto._backends.torch_compilers import AotEager, Inductor, TorchCompiler
@@ -38,7 +38,14 @@ class Backend:
         """Whether what `compile` gives has CUDA graphs of Inductor's own. It imports Inductor."""
         return bool(setting_in_force(CUDA_GRAPHS, self.inductor_settings or {}))
 
-    def compile(self, gm: GraphModule, inputs: Sequence[GraphInput]) -> Compiled:
+    @property
+    def fuses_backward(self) -> bool:
+        """Whether it may make a graph one node of autograd's."""
+        return self.compiler is not eager
+
+    def compile(
+        self, gm: GraphModule, inputs: Sequence[GraphInput], *, communicates: bool = False
+    ) -> Compiled:
         """Call it under the grad, autocast and inference state in which the graph will run.
 
         The caller guards that state; each input's type, dtype, device, `requires_grad`, static
@@ -48,7 +55,18 @@ class Backend:
             return gm.forward
         may_run = not isinstance(self.compiler, TorchCompiler) or self.compiler.may_run_examples
         compiler = partial(self.compiler, **self.kwargs)
+        if communicates:
+            compiler = partial(_compile_collectives, compiler, may_run)
         return compile_graph(compiler, gm, inputs, may_run_examples=may_run)
+
+
+def _compile_collectives(compiler: Compiler, may_run: bool, gm: GraphModule, examples: Any) -> Any:
+    from magneto._torch.distributed import collectives
+
+    if attempt := current_attempt.get():
+        attempt.communicates = True
+    with collectives.compiling(may_run):
+        return compiler(gm, examples)
 
 
 def resolve(

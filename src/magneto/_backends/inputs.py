@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from magneto._torch.dispatch import is_wrapper_subclass
 from magneto._torch.storages import on_storage, storage_groups
 
 _DESCRIPTION = "magneto_input"
@@ -79,6 +80,9 @@ def make_examples(inputs: Sequence[GraphInput], *, may_be_run: bool) -> list[Any
     ]
     if may_be_run:
         for group in written_groups(inputs):
+            if is_wrapper_subclass(examples[group[0]]):  # it has no memory of its own
+                examples[group[0]] = examples[group[0]].clone()
+                continue
             storage = examples[group[0]].untyped_storage().clone()
             for index in group:
                 examples[index] = on_storage(storage, examples[index])

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
-from magneto._backends import Backend, GraphInput
-from magneto._torch import ambient, tensors
+from magneto._backends import Backend, GraphInput, NeedsConcreteValues
+from magneto._torch import ambient, distributed, tensors
 from magneto._trace.graph import Graph, Node
 from magneto._trace.segment import GraphTraits
 
@@ -30,9 +31,57 @@ def hand_over(
 
     `constants` are put in the place of some inputs.
     """
-    constants, replaying = dict(constants or {}), None
-    is_watched = state.saved_tensor_hooks or state.forward_ad_level >= 0
-    if backend.inductor_settings is not None and not is_watched:
+    if traits.communicates:  # workers have no process group, and a CUDA graph is rehearsed
+        with ambient.for_compiling(state):
+            return backend.compile(graph.to_fx(dict(constants or {})), examples, communicates=True)
+    if distributed.is_initialized() and backend.fuses_backward and not _is_watched(state):
+        if state.grad and any(each.is_parameter and each.requires_grad for each in examples):
+            from magneto._runtime.buckets import cutting
+            from magneto._runtime.buckets.choosing import ByBuckets
+
+            whole = cutting.with_constants(graph, constants) if constants else graph
+            compile_now = partial(_compile_now, traits, state, backend)
+            return cast("Tiers", ByBuckets(whole, examples, backend.name, compile_now))
+    return _hand_over_whole(graph, traits, state, backend, examples, dict(constants or {}))
+
+
+def _is_watched(state: ambient.Ambient) -> bool:
+    return state.saved_tensor_hooks or state.forward_ad_level >= 0
+
+
+def _compile_now(
+    traits: GraphTraits,
+    state: ambient.Ambient,
+    backend: Backend,
+    graph: Graph,
+    examples: Sequence[GraphInput],
+) -> Compiled:
+    """For a graph with these traits, or a piece of it. Under a process group, the tiers block."""
+    written = tuple(index for index, each in enumerate(examples) if each.written)
+    traits = traits._replace(written=written, saved=(), specialize_on=())
+    made = _hand_over_whole(graph, traits, state, backend, examples, {})
+    if callable(made):
+        return made
+    made.on_refusal = _refuse
+    made.start(examples)
+    made.on_refusal = None
+    return lambda *args: made.run(*args)
+
+
+def _refuse() -> None:
+    raise NeedsConcreteValues
+
+
+def _hand_over_whole(
+    graph: Graph,
+    traits: GraphTraits,
+    state: ambient.Ambient,
+    backend: Backend,
+    examples: Sequence[GraphInput],
+    constants: dict[Node, int],
+) -> Tiers | Compiled:
+    replaying = None
+    if backend.inductor_settings is not None and not _is_watched(state):
         from magneto._tiers import NotPortable, Tiers
         from magneto._tiers.listing import Listing
 

@@ -12,9 +12,11 @@ from magneto._collector import collecting_seldom
 from magneto._errors import GraphBreakError, report_fault, warn_once
 from magneto._runtime import limits, persistence, restoring
 from magneto._runtime.generalising import learn_from_miss
-from magneto._runtime.graphs import GraphRunner, graph_key
+from magneto._runtime.graph_keys import graph_key
+from magneto._runtime.graphs import GraphRunner
 from magneto._runtime.program import Counts, Program, Replay, Site
 from magneto._runtime.progress import Finished, Progress, finish, unwind
+from magneto._torch import distributed
 from magneto._trace.segment import Break, Leave, Segment
 
 if TYPE_CHECKING:
@@ -96,6 +98,10 @@ def record(call: Progress, counts: Counts) -> tuple[Leave, Break | None, Replay 
 
     site = call.site
     _compare(call)
+    if distributed.is_initialized():
+        from magneto._runtime import agreement
+
+        agreement.exchange(call.program, site)
     site.recordings += 1
     patience = min(len(site.replays), counts.recordings_at[site] - 1)
     site.hints.impatient = patience >= limits.PATIENT_RECORDINGS and not site.hints.fullgraph

@@ -14,6 +14,7 @@ from magneto._interp.frames import Position
 from magneto._interp.standins import place_of
 from magneto._runtime.shelves import shelf_of
 from magneto._stats import Stats
+from magneto._store import fingerprints
 from magneto._trace import steps
 from magneto._trace.checks import MISS
 from magneto._trace.evaluate import evaluate
@@ -24,6 +25,8 @@ from magneto._trace.steps import Recall
 
 if TYPE_CHECKING:
     from magneto._runtime.restoring import Candidates
+
+_starts: Counter[Hashable] = Counter()
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,7 @@ class Program:
     def __init__(self, settings: Settings, family: Any) -> None:
         self.settings = settings
         self.shelf = shelf_of(family, settings)
+        self._title = fingerprints.title(family), settings.backend.name, settings.dynamic
         self._start()
 
     def clear(self) -> None:
@@ -120,6 +124,9 @@ class Program:
         self._start()
 
     def _start(self) -> None:
+        # Ranks that run the same script give it the same name, and a new one after each reset.
+        self.name = f"{self._title} {_starts[self._title]}"
+        _starts[self._title] += 1
         self.lessons = Lessons()
         self.sites: dict[Any, Site] = {}
         self.graphs: dict[Hashable, Any] = {}  # identical graphs are compiled once
@@ -130,5 +137,6 @@ class Program:
         key = positions, arrival
         if key not in self.sites:
             hints = Hints(self.lessons, self.settings.fullgraph, self.settings.dynamic)
+            hints.fuses_backward = self.settings.backend.fuses_backward
             self.sites.setdefault(key, Site(positions, arrival, hints))
         return self.sites[key]

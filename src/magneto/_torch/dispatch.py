@@ -11,6 +11,8 @@ from torch import _C
 from torch._library import custom_ops, simple_registry, utils
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
+from magneto._torch import distributed
+
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _ITEM = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
 
@@ -61,7 +63,8 @@ def _facts(op: Any) -> _Facts:
         reads_values=torch.Tag.dynamic_output_shape in tags
         or torch.Tag.data_dependent_output in tags
         or name in _UNTAGGED_READS,
-        random=torch.Tag.nondeterministic_seeded in tags,
+        # What other ranks send is no more to be known, or repeated, than a draw.
+        random=torch.Tag.nondeterministic_seeded in tags or op.namespace in distributed.NAMESPACES,
         reshapes_in_place=torch.Tag.inplace_view in tags,
         validates=op.namespace != "aten" or any(word in name for word in _VALIDATING),
         uses_indices=not (pointwise or op.is_view or name in _NEVER_FAILING or "_like" in name),
@@ -79,6 +82,13 @@ def _tensors(values: Any) -> list[torch.Tensor]:
         elif type(value) in (list, tuple):
             found += _tensors(value)
     return found
+
+
+def _inner_tensors(tensors: list[Any]) -> tuple[torch.Tensor, ...]:
+    """What the wrapper subclasses among them keep their elements in, at any depth."""
+    wrappers = filter(is_wrapper_subclass, tensors)
+    inner = _tensors(getattr(each, n) for each in wrappers for n in each.__tensor_flatten__()[0])
+    return (*inner, *_inner_tensors(inner)) if inner else ()
 
 
 class Probe(TorchDispatchMode):
@@ -152,7 +162,7 @@ class Probe(TorchDispatchMode):
         targets = _tensors(args[i] if i < len(args) else kwargs.get(n) for i, n in facts.written)
         shapes = [target.shape for target in targets]
         was_dense = op._opname == "resize_" and args[0].is_contiguous() and not kwargs
-        self.written += tuple(targets)
+        self.written += tuple(targets) + _inner_tensors(targets)
         result = op(*args, **kwargs)
         for target, shape in zip(targets, shapes, strict=True):
             if (facts.reshapes_in_place and not was_dense) or target.shape != shape:
@@ -195,6 +205,8 @@ def can_be_compiled(op: Any) -> bool:
 
 def _has_fake_kernel(op: Any) -> bool:
     name = op.name()
+    if op.namespace in distributed.NAMESPACES:  # those that a graph can hold have handlers
+        return False
     if (definition := custom_ops.OPDEFS.get(name)) is not None:
         # These all register a fake kernel, which raises if the user gave none.
         return bool(definition._abstract_fn or utils.can_generate_trivial_fake_impl(op))

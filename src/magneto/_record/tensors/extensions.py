@@ -12,12 +12,14 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import calls_instances_of, handles
 from magneto._record.stops import Stop
 from magneto._record.tensors import (
+    inputs,
     operations,
     overrides,
 )
 from magneto._record.tensors.operations import Arguments, Keywords
 from magneto._record.values import (
     FALSE,
+    TRUE,
     Constant,
     Result,
     Value,
@@ -45,6 +47,8 @@ def _any_has_override(r: Recorder, operands: Value, /) -> Value:
 
 @handles(dispatch.is_wrapper_subclass)
 def _is_wrapper_subclass(r: Recorder, obj: Value, /) -> Value:
+    if r.type_of(obj) in inputs.WRAPPERS:
+        return TRUE
     if r.type_of(obj) not in operations.PLAIN_TENSORS:
         raise Stop(stops.UNKNOWN_CALL, "is_traceable_wrapper_subclass")
     return FALSE

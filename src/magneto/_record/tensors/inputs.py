@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,6 +19,9 @@ from magneto._trace.naming import is_module_member, path_of
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
+# Subclasses with a `__torch_dispatch__` that a graph can take, each with what guards its insides.
+WRAPPERS: dict[type, Callable[[Recorder, Value], None]] = {}
+
 
 class TensorInput:
     def __init__(self, r: Recorder, value: Input) -> None:
@@ -28,10 +32,11 @@ class TensorInput:
         self.requires_grad, self.is_leaf = real.requires_grad, real.is_leaf
         self.example = transforms.plain_alias(real)  # as it is now, whatever is done to it later
         self.entry_value = real.item() if _is_host_scalar(real) else None
-        self.marks = {} if self.is_parameter else marks.marks_of(real)
+        is_fixed = self.is_parameter or type(real) in WRAPPERS
+        self.marks = {} if is_fixed else marks.marks_of(real)
         if self.marks:
             r.premises.marks[value.step] = self.marks
-        varying = frozenset() if self.is_parameter else self._varying_dims(r, real)
+        varying = frozenset() if is_fixed else self._varying_dims(r, real)
         r.guard(steps.TENSOR_IS, value.step, tensors.TensorSpec.of(real, varying))
         if varying:
             r.graph.has_varying_sizes = True
@@ -96,7 +101,9 @@ def inspect(r: Recorder, tensor: Value) -> Value:
     tensor = r.own(tensor)
     if tensor.node is None:
         cls = type(tensor.real)
-        if cls is not torch.Tensor and cls is not torch.nn.Parameter:
+        if cls in WRAPPERS:
+            WRAPPERS[cls](r, tensor)
+        elif cls is not torch.Tensor and cls is not torch.nn.Parameter:
             if issubclass(cls, torch.nn.parameter.UninitializedTensorMixin):  # type: ignore[attr-defined]
                 raise Stop(stops.UNSUPPORTED, "a lazy module's tensor, which has no sizes yet,")
             r.modes.has_overrides = True

@@ -1,0 +1,1 @@
+"""The entries of the registry for `torch.distributed`. They load once there is a process group."""
