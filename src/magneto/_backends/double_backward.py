@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from magneto._backends.attempt import current_attempt
 from magneto._backends.inputs import GraphInput
 from magneto._backends.isolation import RandomState, autocast_state
 from magneto._backends.layers import add_layer
@@ -26,7 +27,8 @@ def with_eager_gradients(
 ) -> Callable[..., Sequence[Any]]:
     """Makes up for what a compiled backward lacks: a derivative, and gradients that are None."""
     positions = [index for index, item in enumerate(inputs) if isinstance(item.example, Tensor)]
-    rerun = _Rerun(graph, positions, writes=any(item.written for item in inputs))
+    communicates = (attempt := current_attempt.get()) is not None and attempt.communicates
+    rerun = _Rerun(graph, positions, writes=communicates or any(item.written for item in inputs))
     return add_layer(_with_hooks, compiled, rerun, Reach(graph.graph, positions))
 
 
@@ -149,6 +151,6 @@ class _Undifferentiable(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         raise RuntimeError(
             "This compiled graph does not support double backward, because it cannot be run "
-            "again: it draws random numbers, its inputs have changed, or its results are views "
-            'of one tensor. Compile it with backend="eager".'
+            "again: it draws random numbers or talks to other ranks, its inputs have changed, or "
+            'its results are views of one tensor. Compile it with backend="eager".'
         )

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +13,7 @@ from magneto._errors import report_fault
 from magneto._runtime import limits
 from magneto._runtime.compiling import hand_over
 from magneto._runtime.specialising import ChosenSizes
-from magneto._torch import ambient, tensors
+from magneto._torch import ambient
 from magneto._trace.segment import GraphTraits, Segment
 from magneto._trace.source import GraphFailed
 
@@ -22,24 +21,6 @@ if TYPE_CHECKING:
     from magneto._tiers import Tiers
 
 _UNCOMPILED = "The graph runs uncompiled."
-
-
-def graph_key(segment: Segment, examples: Sequence[GraphInput]) -> Hashable:
-    """Equal for graphs that can share their compiled code."""
-    assert segment.graph is not None
-    given = [each for each in examples if isinstance(each.example, torch.Tensor)]
-    written = tuple(index for index, each in enumerate(given) if each.written)
-    with tensors.no_overrides():
-        inputs = tuple(map(_input_key, examples))
-        sharing = tensors.sharing_pattern(written, *(each.example for each in given))
-    return segment.graph.structure(), inputs, tuple(sharing), segment.ambient, segment.traits
-
-
-def _input_key(described: GraphInput) -> Hashable:
-    example, dims = described.example, described.dynamic_dims
-    is_tensor = isinstance(example, torch.Tensor)
-    spec = tensors.TensorSpec.of(example, frozenset(dims)) if is_tensor else None
-    return replace(described, example=spec, dynamic_dims=tuple(dims.items()))  # type: ignore[arg-type]
 
 
 def _copy(tensor: torch.Tensor, to_host: bool) -> torch.Tensor:

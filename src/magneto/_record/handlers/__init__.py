@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import sys
 
+from magneto._torch import distributed
+
 _FAMILIES = [
     "handlers.primitives",
     "handlers.objects",
@@ -47,10 +49,17 @@ _LIBRARIES = {
     "torch._dynamo": "tensors.optimizers",  # which any optimizer imports as it is made
     "magneto._torch.custom_backward": "tensors.custom_functions",  # as a stored trace may have
 }
+_WITH_PROCESS_GROUP = {
+    "torch.nn.parallel": "distributed.data_parallel",
+    "torch.distributed": "distributed.collectives",
+    "torch.distributed.tensor": "distributed.dtensors",
+}
 
 
 def load() -> None:
     wanted = [*_FAMILIES, *(family for name, family in _LIBRARIES.items() if name in sys.modules)]
+    if distributed.is_initialized():
+        wanted += (family for name, family in _WITH_PROCESS_GROUP.items() if name in sys.modules)
     for family in wanted:
         name = f"magneto._record.{family}"
         if name not in sys.modules or getattr(sys.modules[name].__spec__, "_initializing", False):
