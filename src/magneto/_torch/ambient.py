@@ -266,8 +266,6 @@ FIXED_ANSWERS: list[tuple[Any, Any]] = [
     (_C._get_tracing_state, None),
     (_C._is_tracing, False),
     (_C._len_torch_dispatch_stack, 0),
-    (_C._are_functorch_transforms_active, False),
-    (_C._functorch.peek_interpreter_stack, None),
     (_C._log_api_usage_once, None),
     (torch.jit.is_scripting, False),
     (torch.jit.is_tracing, False),
