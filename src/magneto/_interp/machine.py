@@ -61,14 +61,16 @@ class Domain(Protocol[V]):
 
 
 class Machine(Generic[V]):
-    def __init__(self, domain: Domain[V], frames: list[Frame[V]]) -> None:
+    def __init__(self, domain: Domain[V], frames: list[Frame[V]], floor: int = 0) -> None:
+        """The first `floor` frames are another machine's, which waits for this one."""
         self.domain = domain
+        self.floor = floor
         self.frames = frames
         self.result: V = NULL
 
     def run(self) -> V:
         """Runs until the last frame returns, or raises Escaped."""
-        while self.frames:
+        while len(self.frames) > self.floor:
             self.advance()
         return self.result
 
@@ -83,7 +85,7 @@ class Machine(Generic[V]):
 
     def deliver(self, value: V) -> None:
         """Gives the top frame the result that it waits for."""
-        if self.frames:
+        if len(self.frames) > self.floor:
             frame = self.frames[-1]
             frame.stack.append(value)
             frame.pc += 1
@@ -103,7 +105,7 @@ class Machine(Generic[V]):
             domain.set_context(exception, context)
         elif fresh:
             domain.set_outer_context(exception)
-        while frames:
+        while len(frames) > self.floor:
             frame = frames[-1]
             if not traced:
                 domain.add_traceback(exception, frame)
@@ -166,7 +168,7 @@ class Machine(Generic[V]):
                     result = domain.apply(primitives.call_with, _present(stack[first:]))
                 del stack[first:]
                 if isinstance(result, Frame):
-                    self._enter(result)
+                    self.enter(result)
                     return
                 stack.append(result)
                 del result  # only the program's own references may keep a tensor alive
@@ -213,7 +215,7 @@ class Machine(Generic[V]):
                 return
             pc += 1
 
-    def _enter(self, frame: Frame[V]) -> None:
+    def enter(self, frame: Frame[V]) -> None:
         self.frames.append(frame)
         exception, frame.thrown = frame.thrown, NULL
         if exception is NULL:

@@ -387,6 +387,7 @@ def write_field(r: Recorder, descriptor: Value, obj: Value, value: Value | None)
     _check_owner(descriptor, type(obj.real))
     owner, name = _identify(r, descriptor)
     if (handler := SETTERS.get(id(descriptor.real))) and value is not None:
+        r.before_write(obj.birth)
         return handler(r, obj, value)
     plain = type(descriptor.real) is types.MemberDescriptorType or issubclass(owner, _PLAIN_OWNERS)
     if (
@@ -415,7 +416,7 @@ def _assign_to_class(r: Recorder, cls: Value, name: str, value: Value | None) ->
     special = name.startswith("__") and name.endswith("__")
     if value is None or special or is_immutable_class(cls.real) or types.MappingProxyType in r.memo:
         raise Stop(stops.UNSUPPORTED, f"changing {cls.real.__name__}.{name}")
-    r.class_writes.setdefault(name, {})[cls.real] = value
     r.effect(type.__setattr__, cls, Constant(name), value)
+    r.class_writes.setdefault(name, {})[cls.real] = value
     type.__setattr__(cls.real, name, value.real)
     return NONE

@@ -32,6 +32,7 @@ from magneto._trace.steps import Guard, Step, Weak
 
 if TYPE_CHECKING:
     from magneto._record.sequences import Items
+    from magneto._record.speculation import Transaction
     from magneto._record.tables import Table
 
 _IMMUTABLE_TYPE = 1 << 8
@@ -66,6 +67,7 @@ class Facts:
     def __init__(self, hints: Hints) -> None:
         self.hints = hints
         self.on_pin: Callable[[Any, Input], None] | None = None
+        self.transaction: Transaction | None = None  # while what is recorded may not happen
         self.premises = Premises()
         self.checks: list[Step] = []
         self.draws: list[Step] = []
@@ -95,7 +97,13 @@ class Facts:
         self.checks.append(Guard(expression, operands, True))
 
     def effect(self, action: Any, *args: Value, result: Value | None = None) -> None:
+        self.before_write(-1)
         self.effects.append(Effect(action, args, result))
+
+    def before_write(self, birth: int) -> None:
+        """Call it before any change to an object, or to what is known of it. It may raise Stop."""
+        if self.transaction:
+            self.transaction.check_write(birth)
 
     def ask(self, question: Callable[..., Any], *constants: Any) -> Any:
         """Guards the answer to a question about constants, which the segment does not change."""

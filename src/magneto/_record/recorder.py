@@ -6,6 +6,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 from magneto._bytecode.instructions import NULL
@@ -48,7 +49,12 @@ class Recorder(Facts):
 
     def apply(self, function: Callable[..., Any], args: list[Value]) -> Result:
         handler = HANDLERS.get(id(function))
-        if handler is None or self.dropped_generators or self._native_operations:
+        if (
+            handler is None
+            or self.dropped_generators
+            or self._native_operations
+            or self.transaction
+        ):
             return self.call(Constant(function), args, {})
         self.budget.operations += 1
         try:
@@ -69,6 +75,8 @@ class Recorder(Facts):
         real = callee.real
         kind = type(real)
         handler: Handler | None = HANDLERS.get(id(real))
+        if self.transaction:
+            handler = self.transaction.handler_for(self, real, args, kwargs)
         if kind in C_METHOD_TYPES:
             self.pin(callee)
             self._check_receiver(real, args)
@@ -115,6 +123,11 @@ class Recorder(Facts):
     def adopt(self, obj: Any) -> Value:
         """A lasting object that may change, such as `sys.modules`, as a value from outside."""
         return self.own(self.read(obj, steps.TRUE, obj, required=False))
+
+    def for_real(self) -> AbstractContextManager[None]:
+        """For native code, whose tensor operations must run even while others only seem to."""
+        stand_ins = self.transaction and self.transaction.stand_ins
+        return stand_ins.suspended() if stand_ins else nullcontext()
 
     def raises(self, error: BaseException, *known: Value) -> Raised:
         """For an error that the guards imply. `known` are values that it may refer to."""

@@ -156,6 +156,7 @@ def is_empty(r: Recorder, sequence: Value) -> bool:
 
 
 def append(r: Recorder, sequence: Value, value: Value) -> None:
+    r.before_write(sequence.birth)
     items = model(r, sequence)
     if items.base is deque and items.values is None and not items.written:
         items.at_entry = list(deque.__iter__(items.real))

@@ -11,6 +11,7 @@ from magneto._bytecode.instructions import NULL, Routine
 from magneto._collector import collecting_seldom
 from magneto._interp.frames import Frame, Position
 from magneto._interp.machine import Escaped, HandBack, Machine
+from magneto._interp.standins import Place
 from magneto._record import aliasing, generators, handlers, snapshots, spans, stops
 from magneto._record.escape import Builder
 from magneto._record.recorder import Recorder
@@ -86,7 +87,7 @@ class _Session:
         except Escaped as escaped:
             return self._finish(Leave.RAISE, [escaped.exception])
         except Stop as stop:
-            reason = self._explain(stop.reason, stop.detail)
+            reason = self._explain(stop.reason, stop.detail, stop.place)
             callee, args, kwargs = machine.take_operation()
             return self._finish(Leave.CALL, [callee, *args], kwargs, reason, stop.result)
         except Leaving as leaving:
@@ -104,8 +105,8 @@ class _Session:
         except BaseException as interrupt:
             return self._abandon(Abandon(thrown=interrupt))
 
-    def _explain(self, reason: Reason, detail: str) -> Break:
-        return stops.explain(reason, detail, [(f.routine, f.pc) for f in self._r.frames])
+    def _explain(self, reason: Reason, detail: str, place: Place | None = None) -> Break:
+        return stops.explain(reason, detail, [(f.routine, f.pc) for f in self._r.frames], place)
 
     def _abandon(self, abandon: Abandon) -> Recording:
         r = self._r

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from magneto._bytecode.instructions import NULL, Routine
-from magneto._interp.standins import place_of
+from magneto._interp.standins import Place, place_of
 from magneto._trace.origins import is_library
 from magneto._trace.segment import Break
 
@@ -58,6 +58,25 @@ CHANGING_VALUE = Reason(
     "{} keeps changing, and the code needs its exact value",
     "Pass it as a tensor, or use it only in arithmetic.",
 )
+INNER_ERROR = Reason("raises", "{} is raised", "Correct what raises it.")
+OUTSIDE_EFFECT = Reason("subgraph", "{}", "Do that before or after, and return what is needed.")
+SUBGRAPH_WRITE = Reason(
+    "subgraph",
+    "a function writes to a tensor from outside it",
+    "Write to a clone, and return that.",
+)
+SUBGRAPH_ALIAS = Reason("subgraph", "a function returns {}", "Return a clone.")
+SUBGRAPH_SHARING = Reason(
+    "subgraph", "two of the tensors that the functions use share memory", "Clone one of them."
+)
+SUBGRAPH_GRADIENT = Reason(
+    "subgraph",
+    "{}, and torch has no gradient for that",
+    "Use float tensors, or call it under torch.no_grad().",
+)
+SUBGRAPH_RESULT = Reason(
+    "subgraph", "{}", "Return tensors whose kind does not depend on what is decided at run time."
+)
 NATIVE_FRAME = Reason("native-frame", "only CPython can run the function from {}", _MOVE_OUT)
 LIMIT = Reason("limit", "{}", "Compile the parts that do the tensor work on their own.")
 
@@ -72,10 +91,17 @@ def taught(cause: str) -> Stop:
     return Stop(cause.reason if isinstance(cause, Lesson) else LIMIT, str(cause))
 
 
-def explain(reason: Reason, detail: str, stack: Iterable[tuple[Routine, int]]) -> Break:
+def user_place(stack: Iterable[tuple[Routine, int]]) -> Place | None:
+    """The innermost line of the user's own, or else of a library."""
     places = [place for routine, pc in stack if (place := place_of(routine, pc))]
     own = [place for place in places if not is_library(place.filename)]
-    place = (own or places)[-1] if places else None
+    return (own or places)[-1] if places else None
+
+
+def explain(
+    reason: Reason, detail: str, stack: Iterable[tuple[Routine, int]], place: Place | None = None
+) -> Break:
+    place = place or user_place(stack)
     filename, line = (place.filename, place.line) if place else ("<compiled call>", 0)
     cause = reason.cause.format(detail)
     return Break(reason.kind, cause, reason.remedy, filename, line, reason.inspects_stack)
@@ -89,6 +115,8 @@ class Thrown(NamedTuple):
 
 class Stop(Exception):
     """The current operation has to run natively. Unless `result` is given, it has not yet run."""
+
+    place: Place | None = None  # to blame, if that is inside the operation
 
     def __init__(self, reason: Reason, detail: str, result: Any = NULL) -> None:
         self.reason = reason

@@ -24,6 +24,7 @@ from magneto._record.values import (
     Input,
     Made,
     Value,
+    now,
 )
 from magneto._trace import checks, effects, steps
 
@@ -53,6 +54,7 @@ class Table:
     def __init__(self, real: Any, step: steps.Step | None) -> None:
         self.real = real
         self.step = step
+        self.birth = now() if step is None else -1
         bases = (OrderedDict, dict, set, frozenset)
         self.base: Any = (
             dict if type(real) is dict else next(b for b in bases if isinstance(real, b))
@@ -132,6 +134,7 @@ def attributes(r: Recorder, obj: Value) -> Value:
             if real:
                 raise Stop(stops.UNSUPPORTED, f"the attributes of a new {kind.__name__}")
             obj.attributes = new_table(real, dict)
+            obj.attributes.content.birth = obj.birth
             obj.attributes.content.instance = weakref.ref(obj)
     return obj.attributes
 
@@ -286,6 +289,7 @@ def is_empty(r: Recorder, table: Table) -> bool:
 
 
 def store(r: Recorder, table: Table, key: Value, value: Value = NONE) -> None:
+    r.before_write(table.birth)
     real = admit(r, key)
     is_new = not table.has_real(real)
     if (is_new and type(real) not in LITERAL_TYPES) or type(key) is Address:
@@ -311,6 +315,7 @@ def remove(r: Recorder, table: Table, key: Value) -> None:
 
 
 def change(r: Recorder, table: Table, real_key: Any, method: Any, *args: Value) -> None:
+    r.before_write(table.birth)
     if table.step is not None:
         if table.entry_keys is None and not table.complete:
             table.entry_keys = table.real_keys()

@@ -87,6 +87,7 @@ class GraphBuilder:
         self.places: dict[int, Any] = {}  # of the operations behind the nodes, by their index
         # Nodes that no rule sizes, each with those whose sizes it has as far as they agree.
         self.sized_like: dict[Node, list[Node]] = {}
+        self.given_sizes: dict[Node, list[Value]] = {}  # of such models that are no operation
         self.rebound: list[tuple[Value, Node | None]] | None = None  # kept while outlining
         self._entry = self._state = entry[:3]
         self._exits: list[tuple[Any, Node]] = []  # of the blocks that are open in the graph
@@ -189,6 +190,8 @@ class GraphBuilder:
         if not r.hints.concrete:
             if value.maker in (tensors.TensorBase.item, tensors.TensorBase.size):
                 args = value.args[0].node, *(arg.real for arg in value.args[1:])
+                if r.transaction:
+                    r.transaction.note_operands(value.args[:1])
                 self.last_fallible = len(self.nodes)
                 return self.add(r, METHOD, value.maker.__name__, args, {}, BY_VALUES)
             divides = _LATE_ARITHMETIC.get(value.maker) in (operator.mod, operator.floordiv)

@@ -79,6 +79,9 @@ class SizeInference:
             return _as_recorded(node.result)
         if node in r.graph.sources:
             return Shape(map(plain, r.graph.sources[node].sizes))  # type: ignore[union-attr]
+        if node in r.graph.given_sizes:
+            sizes = r.graph.given_sizes[node]
+            return Shape(plain(size) if size.fixed or size.step else None for size in sizes)
         if node in r.graph.sized_like:
             return self._common_shape(r, node)
         if self._is_part(node):

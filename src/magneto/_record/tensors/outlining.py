@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from magneto._record.values import Value
@@ -43,6 +43,16 @@ class Outline:
     writes: bool
     may_fail: bool
     is_random: bool
+    _substitutes: dict[Node, Any] = field(default_factory=dict)
+
+    def substitute(self, free: Node, other: Any) -> None:
+        """`other` is a constant, or a new node that comes first and whose operands are free."""
+        if free in self.free:
+            self._substitutes[free] = other
+            self.free.remove(free)
+            if type(other) is Node:
+                self.nodes.insert(0, other)
+                map_nodes(other.args, self.free.append)
 
     def graph(self, operands: Sequence[Node], gives_tuple: bool = True) -> Graph:
         """It takes its parameters and then `operands`, which must include all of `free`."""
@@ -52,8 +62,13 @@ class Outline:
             inputs.append(copy := Node(INPUT, None, variance=node.variance))
             copy.result = node.result
             copies.setdefault(node, copy)
+
+        def copy_of(node: Node) -> Any:
+            other = self._substitutes.get(node, node)
+            return copies[other] if type(other) is Node else other
+
         for node in self.nodes:
-            args, kwargs = map_nodes((node.args, node.kwargs), copies.__getitem__)
+            args, kwargs = map_nodes((node.args, node.kwargs), copy_of)
             copies[node] = Node(node.kind, node.target, args, kwargs, node.scope, node.variance)
             copies[node].result = node.result
         nodes, outputs = ([copies[node] for node in each] for each in (self.nodes, self.outputs))
@@ -145,6 +160,14 @@ class Stretch:
         graph.fallible[:] = [node for node in graph.fallible if node not in inner]
         graph.writers[:] = [node for node in graph.writers if node not in inner]
         return [node for node in stretch if node in inner], written
+
+
+def model(r: Recorder, sizes: list[Value], sources: list[Value]) -> Node:
+    """For `add_call`: a node outside the graph, with sizes that were taken from these tensors."""
+    node = Node(INPUT, None, variance=max(each.node.variance for each in sources if each.node))
+    node.result = tuple(size.real for size in sizes), sources[0].real.dtype, sources[0].real.device
+    r.graph.given_sizes[node] = sizes
+    return node
 
 
 def operands_of(outlines: Sequence[Outline]) -> list[Node]:
