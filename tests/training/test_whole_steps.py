@@ -1,6 +1,7 @@
 """Forward, backward, clipping, the optimizer and `zero_grad` as one graph."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -305,3 +306,25 @@ def test_a_break_that_the_program_asks_of_dynamo_stays_one():
 
     with pytest.raises(magneto.GraphBreakError, match="asks for a break"):
         magneto.compile(function, backend="eager", fullgraph=True)(torch.ones(1))
+
+
+def test_the_step_that_makes_the_state_is_compiled_only_if_it_recurs():
+    from magneto._tiers.tiers import Tiers
+
+    def program(jit):
+        def step(weight, optimizer):
+            weight.square().sum().backward()
+            optimizer.step()
+
+        step, seen = jit(step), []
+        for _ in range(3):
+            weight = torch.randn(3, requires_grad=True)
+            step(weight, optim.SGD([weight], 0.1, momentum=0.9))
+            seen.append(weight)
+            requests.append(seek.call_count)
+        return seen
+
+    requests = []
+    with mock.patch.object(Tiers, "_seek", autospec=True, side_effect=Tiers._seek) as seek:
+        assert_one_graph(compare(program, "inductor"))
+    assert requests[3:] == [0, 1, 1]

@@ -116,6 +116,8 @@ class GraphRunner:
         tiers.on_change = _weakly(self._follow_tiers)
         tiers.on_refusal = _weakly(self._note_refusal) if may_refuse else None
         self._follow_tiers(is_untried=True)
+        if self._traits.sets_up:
+            return tiers.put_off()
         tiers.start(examples)
         if self.is_refused:
             raise NeedsConcreteValues

@@ -93,6 +93,10 @@ class Tiers:
             self._seek(inputs)
         self._owes_a_result = type(self._awaited) is Built
 
+    def put_off(self) -> None:
+        """In place of `start`. Kernels are sought only if the graph is called."""
+        self._job = None
+
     def stop(self) -> None:
         self._attempts_left, self._job, self._awaited = 0, None, None
         unfinished.pop(self, None)

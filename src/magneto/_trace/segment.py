@@ -55,6 +55,7 @@ class GraphTraits(NamedTuple):
     keeps_history: bool = False  # autograd is about to work inside it, so it stays uncompiled
     guesses: bool = False  # it asserts something of values that a correct program may well not meet
     communicates: bool = False  # with other ranks, perhaps: a call must run it exactly once
+    sets_up: bool = False  # it makes an optimizer's state, so it is unlikely to run again
 
 
 @dataclass(eq=False)

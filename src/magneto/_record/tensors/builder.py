@@ -76,6 +76,7 @@ class GraphBuilder:
         self.last_checks: list[Callable[[Recorder], None]] = []  # for when all writes are known
         # For when all effects are known, and none has been turned into steps.
         self.last_changes: dict[Callable[[Recorder], None], None] = {}
+        self.sets_up = False
         self.differentiates = False  # it holds a backward pass
         self.outside_tensors: list[Input] = []
         self.new_leaves: dict[int, Value] = {}  # by the id of the real tensor
@@ -333,7 +334,7 @@ class GraphBuilder:
             for dim, mark in source.marks.items()
             if mark.specialize_on and dim in examples[index].dynamic_dims
         )
-        flags = self.keeps_history, self.guesses, self.communicates
+        flags = self.keeps_history, self.guesses, self.communicates, self.sets_up
         return GraphTraits(written, saved, may_fail, self.is_random, chosen, *flags)
 
     def _allow_for_other_sizes(self, r: Recorder, written: list[torch.Tensor]) -> None:

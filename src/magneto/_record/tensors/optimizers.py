@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
@@ -47,7 +48,14 @@ def _step(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Resu
         if r.type_of(group) is dict:
             _expect_changes_in(r, tables.model(r, group))
     r.graph.last_changes[counters.hoist_updates] = None
+    state = _attribute(r, args[0], "state").real if args else None
+    if isinstance(state, dict):
+        r.graph.last_changes[partial(_note_new_state, state, dict.__len__(state))] = None
     return r.enter(callee, args, kwargs)
+
+
+def _note_new_state(state: dict[Any, Any], before: int, r: Recorder) -> None:
+    r.graph.sets_up |= dict.__len__(state) > before
 
 
 def _expect_changes_in(r: Recorder, group: tables.Table) -> None:
