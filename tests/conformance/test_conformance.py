@@ -29,10 +29,7 @@ BACKENDS = ["eager", "aot_eager", "inductor"]
 # An entry that starts to pass fails the suite until it is removed.
 EXPECTED_FAILURES = {
     f"tensors::{case}": "it needs a subgraph, and is right but breaks the graph"
-    for case in (
-        "checkpoint_with_dropout",
-        "cond_takes_both_arms",
-    )
+    for case in ("checkpoint_with_dropout",)
 }
 
 

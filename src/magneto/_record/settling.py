@@ -23,7 +23,7 @@ def run_now(r: Recorder, function: Any, args: list[Value], kwargs: dict[str, Val
     keywords = {name: value.real for name, value in kwargs.items()}
     result: Any = NULL
     try:
-        with r.modes.as_the_program_has_them():
+        with r.modes.as_the_program_has_them(), r.for_real():
             result = call_from(places, None, function, reals(args), keywords)
     except Exception as error:
         # It will fail again on every call, and so has to be a real call.

@@ -46,6 +46,7 @@ _LIBRARIES = {
     "numpy.random": "libraries.arrays.draws",
     "einops": "libraries.einops",
     "triton": "libraries.triton",
+    "torch.nn.attention.flex_attention": "tensors.flex_attention",
     "torch._dynamo": "tensors.optimizers",  # which any optimizer imports as it is made
     "magneto._torch.custom_backward": "tensors.custom_functions",  # as a stored trace may have
 }

@@ -114,6 +114,7 @@ def _pop(r: Recorder, mapping: Value, key: Value, default: Value | None = None, 
 @handles(*methods("clear", *_DICTS, set))
 def _clear(r: Recorder, container: Value, /) -> Value:
     table = tables.model(r, container)
+    r.before_write(table.birth)
     if table.step is None:
         table.values.clear()
     else:

@@ -105,6 +105,7 @@ def _change(r: Recorder, sequence: Value, name: str, args: list[Value], twins: l
     """Calls a method that changes the sequence. `twins` are its arguments for the twin."""
     values, base = sequences.values(r, sequence), sequences.model(r, sequence).base
     method = getattr(base, name)
+    r.before_write(sequence.birth)
     try:
         result = method(values, *twins)
     except (TypeError, ValueError, IndexError, OverflowError):

@@ -70,6 +70,8 @@ def assume_defined(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
 
 def assume_not_one(r: Recorder, size: Value) -> bool:
     """For the rank of a squeeze. The runtime drops a trace for which this turns out false."""
+    if r.transaction:  # the assertion might not run, and the rank would be assumed outside it too
+        return False
     if type(size) is not Late or size.real == 1 or r.hints.no_guesses or r.graph.communicates:
         return False
     _assume(r, size, [(operator.ne, 1)])

@@ -249,6 +249,8 @@ def is_known(r: Recorder, tensor: Value) -> bool:
     """Whether the tensor's contents are the same on every replay."""
     if type(tensor) is not Produced or not tensor.known:
         return False
+    if r.transaction and r.transaction.stand_ins:
+        return False
     unknown = r.graph.unknown_storages
     return not unknown or tensors.storage_id(tensor.real) not in unknown
 
@@ -279,6 +281,8 @@ def record(
     node_kwargs = {k: operands.convert(v, k not in kinds.NEVER_VARYING) for k, v in kwargs.items()}
     if name in kinds.ATTENDING and (choice := r.modes.changed_attention(r)):
         target, node_args = ambient.attend, [choice, name, *node_args]
+    if r.transaction:
+        r.transaction.note_operands(operands.tensors)
     touched = reals(operands.tensors)
     probe = dispatch.Probe(touched, indexing=name in kinds.INDEXING)
     real_args, real_kwargs = reals(args), {k: v.real for k, v in kwargs.items()}
