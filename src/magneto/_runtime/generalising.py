@@ -22,7 +22,8 @@ def learn_from_miss(site: Site, frames: Any, result: Any) -> list[str]:
     """Gives the names of what changed since the closest trace that is otherwise the same."""
     closest: Changes | None = None
     function_modes = ambient.Ambient(*ambient.current()).function_modes
-    for replay in site.replays[: limits.COMPARED_SEGMENTS]:
+    comparable = 0  # each layer of a model may have traces of its own here, which do not count
+    for replay in site.replays:
         if replay.segment.ambient.function_modes != function_modes:
             continue  # its guards read modes that are not there
         changes = _changes(replay.segment, frames, result)
@@ -30,6 +31,8 @@ def learn_from_miss(site: Site, frames: Any, result: Any) -> list[str]:
             continue
         if closest is None or _distance(changes) < _distance(closest):
             closest = changes
+        if (comparable := comparable + 1) == limits.COMPARED_SEGMENTS:
+            break
     hints = site.hints
     for guard, found in closest or ():
         step, expected = guard.args

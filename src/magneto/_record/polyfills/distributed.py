@@ -1,4 +1,4 @@
-"""`DistributedDataParallel.forward`, and the collectives that work in place."""
+"""Calls of modules under DDP and `fully_shard`, and the collectives that work in place."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from magneto._torch.distributed import data_parallel
+from magneto._torch.distributed import data_parallel, sharding
 from magneto._torch.distributed.collectives import operators
 
 
@@ -23,6 +23,14 @@ def data_parallel_forward(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def call_wrapped_module(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     return wrapper.module(*args, **kwargs)
+
+
+def call_sharded(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    forward = module.forward
+    if (arguments := sharding.run_hooks_before(module, args, kwargs)) is None:
+        return sharding.call_as_usual(module, *args, **kwargs)
+    args, kwargs = arguments
+    return sharding.run_hooks_after(module, args, kwargs, forward(*args, **kwargs))
 
 
 def collect_into(target: torch.Tensor, collective: Any, source: torch.Tensor, *args: Any) -> None:
