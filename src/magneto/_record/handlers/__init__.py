@@ -53,6 +53,7 @@ _LIBRARIES = {
 _WITH_PROCESS_GROUP = {
     "torch.nn.parallel": "distributed.data_parallel",
     "torch.distributed": "distributed.collectives",
+    "torch.distributed.fsdp": "distributed.sharding",
     "torch.distributed.tensor": "distributed.dtensors",
 }
 
