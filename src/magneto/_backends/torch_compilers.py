@@ -326,9 +326,9 @@ def _cache_tag(inputs: Sequence[GraphInput]) -> str:
 @cache
 def _cacheable_functions() -> dict[str, str]:
     from magneto._backends import float_ops, fused_updates
-    from magneto._torch import backward, transforms
+    from magneto._torch import backward, traced_backward, transforms
 
-    modules = float_ops, fused_updates, backward, transforms
+    modules = float_ops, fused_updates, backward, traced_backward, transforms
     try:
         version = hashlib.sha256("".join(map(inspect.getsource, modules)).encode()).hexdigest()
     except OSError:

@@ -90,3 +90,18 @@ def connect(
 
 def _only_tensors(values: Any) -> list[torch.Tensor | None]:
     return [value if isinstance(value, torch.Tensor) else None for value in values]
+
+
+def run_backward(context: Context, held_names: Any, held: Any, saved: Any, grads: Any) -> Any:
+    """The gradients that are needed. The function gets a `ctx` that it may change."""
+    function, needed = context._forward_cls, context.needs_input_grad
+    own = Context(function, needed)
+    vars(own).update(vars(context))
+    vars(own).update(zip(held_names, held, strict=True), saved_tensors=tuple(saved))
+    has_vjp = function.vjp is not torch.autograd.Function.vjp
+    with torch.no_grad():
+        found = (function.vjp if has_vjp else function.backward)(own, *grads)
+    found = found if isinstance(found, tuple) else (found,)
+    if len(found) < len(needed) or any([extra is not None for extra in found[len(needed) :]]):
+        raise RuntimeError  # the pass then runs natively, and says what is wrong
+    return [each if is_needed else None for each, is_needed in zip(found, needed, strict=False)]

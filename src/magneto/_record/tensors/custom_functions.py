@@ -1,4 +1,7 @@
-"""Subclasses of `torch.autograd.Function`: `forward` is traced, and `backward` stays Python."""
+"""Subclasses of `torch.autograd.Function`: `forward` is traced, and `backward` stays Python.
+
+For a backward pass in the same graph, `custom_backwards` traces that too.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from magneto._record.polyfills import autograd as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
-from magneto._record.tensors import inputs, operations
+from magneto._record.tensors import custom_backwards, inputs, operations
 from magneto._record.values import NONE, Constant, Made, Produced, Result, Value, boolean
 from magneto._torch import custom_backward, tensors
 from magneto._trace import steps
@@ -166,4 +169,6 @@ def _entrust(r: Recorder, /, *args: Value) -> Value:
 @handles(custom_backward.attach_backward)
 def _attach(r: Recorder, /, *args: Value) -> Value:
     attach = custom_backward.attach_backward
-    return operations.record(r, FUNCTION, attach, attach, attach.__name__, list(args), {})
+    results = operations.record(r, FUNCTION, attach, attach, attach.__name__, list(args), {})
+    custom_backwards.note_call(r, args[0], results, *args[3:5])
+    return results

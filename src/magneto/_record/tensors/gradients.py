@@ -30,7 +30,7 @@ from magneto._record.values import (
     boolean,
     reals,
 )
-from magneto._torch import backward, tensors
+from magneto._torch import backward, tensors, traced_backward
 from magneto._trace.graph import FIXED, FUNCTION, Node, map_nodes
 
 
@@ -60,9 +60,10 @@ def _backward(
         raise Stop(stops.BACKWARD, "it has create_graph=True or grad_variables")
     outputs, seeds = _outputs_and_seeds(r, tensors, grad_tensors)
     chosen = None if r.is_object(inputs, None) else _listed(r, inputs)
-    leaves = histories.leaves_to_fill(r, outputs, chosen)
+    retains = bool(_flag(r, retain_graph))
+    leaves = histories.leaves_to_fill(r, outputs, chosen, retains)
     lists = map(sequences.new_list, (outputs, seeds, leaves))
-    return r.run(polyfills.accumulate, *lists, boolean(_flag(r, retain_graph)))
+    return r.run(polyfills.accumulate, *lists, boolean(retains))
 
 
 def _grad(
@@ -138,6 +139,9 @@ def _node_handler(function: Any) -> None:
             operations.operation_raised(r, "the backward pass", error)
         if not all(each is None or tensors.is_ordinary(each) for each in found):
             raise Stop(stops.BACKWARD, "it gives a sparse gradient", found)
+        if traced_backward.supply in (node.target for node in r.graph.nodes):
+            # The real `backward` may have given a tensor that lives on.
+            found = [each if each is None else each.clone() for each in found]
         targets = [histories.node_of(r, source) for source in sources]
         operands = [each.node for each in roots], [each.node for each in given], targets, *options
         return sequences.new_list(_add_node(r, function, operands, targets, found))

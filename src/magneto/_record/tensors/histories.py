@@ -20,12 +20,18 @@ from magneto._trace.graph import METHOD, Node
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
+_CUSTOM_BACKWARD = "magneto._torch.custom_backward"  # which is slow to import
 _OUTSIDE = "some of its history was made before a break, or outside the call"
+_PARTLY = "a custom autograd.Function joins it only in a plain backward(), which is its last"
 
 
-def leaves_to_fill(r: Recorder, outputs: list[Value], chosen: list[Value] | None) -> list[Value]:
+def leaves_to_fill(
+    r: Recorder, outputs: list[Value], chosen: list[Value] | None, retains: bool
+) -> list[Value]:
     """The leaves whose `.grad` a backward pass adds to."""
-    reached, leaves_segment = _reach(r, outputs)
+    reached, leaves_segment, custom = _reach(r, outputs)
+    if custom and (retains or chosen is not None):
+        raise Stop(stops.BACKWARD, _PARTLY)
     if leaves_segment:
         raise Stop(stops.BACKWARD, _OUTSIDE)
     known = {id(each.real): each for each in r.graph.outside_tensors} | r.graph.new_leaves
@@ -41,11 +47,17 @@ def leaves_to_fill(r: Recorder, outputs: list[Value], chosen: list[Value] | None
         found = [leaf for leaf in found if any(leaf.real is each.real for each in chosen)]
     if not found:
         raise Stop(stops.BACKWARD, "it reaches no leaf")
+    if custom:
+        from magneto._record.tensors import custom_backwards
+
+        custom_backwards.trace_all(r, custom)
     return found
 
 
 def check_differentiable(r: Recorder, outputs: list[Value], wanted: list[Value]) -> None:
-    reached, leaves_segment = _reach(r, outputs)
+    reached, leaves_segment, custom = _reach(r, outputs)
+    if custom:
+        raise Stop(stops.BACKWARD, _PARTLY)
     outside = [each for each in wanted if type(each) is Input]
     if outside and (leaves_segment or not all(each.real.is_leaf for each in outside)):
         raise Stop(stops.BACKWARD, _OUTSIDE)
@@ -67,21 +79,23 @@ def _entrances(r: Recorder) -> set[Any]:
     return {each.real.grad_fn for each in r.graph.outside_tensors if not each.content.is_leaf}
 
 
-def _reach(r: Recorder, outputs: list[Value]) -> tuple[list[torch.Tensor], bool]:
-    """The leaves behind `outputs`, and whether their history also leads out of the segment."""
+def _reach(r: Recorder, outputs: list[Value]) -> tuple[list[torch.Tensor], bool, list[Any]]:
+    """The leaves behind `outputs`, whether their history leaves the segment, and custom nodes."""
     for each in r.graph.outside_tensors:
         if each.real.grad_fn and tensors.storage_id(each.real) in r.graph.writes:
             raise Stop(stops.BACKWARD, "a tensor from outside was written with gradients on")
-    entrances, leaves_segment = _entrances(r), False
+    entrances, leaves_segment, custom = _entrances(r), False, []
     leaves = [each.real for each in outputs if each.real.is_leaf]
     for node in history.nodes_behind([each.real.grad_fn for each in outputs], entrances):
         if node in entrances:
             leaves_segment = True
         elif (leaf := history.leaf_of(node)) is not None:
             leaves.append(leaf)
-        elif history.untraceable_function(node):
-            raise Stop(stops.BACKWARD, "it runs a custom autograd.Function or a hook")
-    return list({id(leaf): leaf for leaf in leaves}.values()), leaves_segment
+        elif (function := history.untraceable_function(node)) is not None:
+            if function.__module__ != _CUSTOM_BACKWARD:
+                raise Stop(stops.BACKWARD, f"it runs {function.__name__}")
+            custom.append(node)
+    return list({id(leaf): leaf for leaf in leaves}.values()), leaves_segment, custom
 
 
 def _guard_leaves(r: Recorder, leaves: list[Value]) -> None:
