@@ -5,18 +5,28 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol
 
 from magneto._backends import Backend, GraphInput, NeedsConcreteValues
 from magneto._torch import ambient, distributed, tensors
 from magneto._trace.graph import Graph, Node
 from magneto._trace.segment import GraphTraits
 
-if TYPE_CHECKING:
-    from magneto._tiers import Tiers  # which only the built-in Inductor backend loads
-
 Compiled = Callable[..., Any]
 log = logging.getLogger("magneto.tiers")
+
+
+class Staged(Protocol):
+    """A graph that is compiled after it has been handed over, such as by the tiers."""
+
+    run: Compiled
+    meanwhile: Compiled | None
+    on_change: Callable[[bool], None]
+    on_refusal: Callable[[], None] | None
+
+    def start(self, inputs: Sequence[GraphInput]) -> None: ...
+    def put_off(self) -> None: ...
+    def stop(self) -> None: ...
 
 
 def hand_over(
@@ -26,14 +36,17 @@ def hand_over(
     backend: Backend,
     examples: Sequence[GraphInput],
     constants: Mapping[Node, int] | None = None,
-) -> Tiers | Compiled:
-    """Tiers are not callable, and yet to be started.
+) -> Staged | Compiled:
+    """A Staged is not callable, and is yet to be started.
 
     `constants` are put in the place of some inputs.
     """
     if traits.communicates:  # workers have no process group, and a CUDA graph is rehearsed
+        gm = graph.to_fx(dict(constants or {}))
+        if _is_watched(state):  # a checkpoint would stop its second run at another collective
+            return gm.forward
         with ambient.for_compiling(state):
-            return backend.compile(graph.to_fx(dict(constants or {})), examples, communicates=True)
+            return backend.compile(gm, examples, communicates=True)
     if distributed.is_initialized() and backend.fuses_backward and not _is_watched(state):
         if state.grad and any(each.is_parameter and each.requires_grad for each in examples):
             from magneto._runtime.buckets import cutting
@@ -41,7 +54,7 @@ def hand_over(
 
             whole = cutting.with_constants(graph, constants) if constants else graph
             compile_now = partial(_compile_now, traits, state, backend)
-            return cast("Tiers", ByBuckets(whole, examples, backend.name, compile_now))
+            return ByBuckets(whole, examples, backend.name, compile_now)
     return _hand_over_whole(graph, traits, state, backend, examples, dict(constants or {}))
 
 
@@ -79,7 +92,7 @@ def _hand_over_whole(
     backend: Backend,
     examples: Sequence[GraphInput],
     constants: dict[Node, int],
-) -> Tiers | Compiled:
+) -> Staged | Compiled:
     replaying = None
     if backend.inductor_settings is not None and not _is_watched(state):
         from magneto._tiers import NotPortable, Tiers

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from magneto._record import sequences, stops
+from magneto._record import sequences, spans, stops
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, operations, sizes
@@ -26,11 +26,14 @@ _AFTER_A_TEST = stops.Reason(
     "{} may talk to other ranks, after a test of tensor values that a replay would have to undo",
     "Move the test out of the compiled function.",
 )
+_NESTED = stops.Reason("distributed", "{} may talk to other ranks", "Do that outside it.")
 _EXCHANGES = object()  # the key in the memo for the autograd nodes that may communicate
 
 
 def begin(r: Recorder, what: str) -> None:
     """Call it before each operation that may communicate."""
+    if r.transaction or spans.outermost(r):  # the recording may run it twice, or drop it
+        raise Stop(_NESTED, what)
     if r.graph.communicates:
         return
     assertions = tensors.assert_true, tensors.assert_number

@@ -32,8 +32,8 @@ _MESHES = object()  # the key in the memo for the meshes met so far, by name
 
 def _meshes(r: Recorder, what: str) -> dict[str, Value]:
     """The first call in a segment sets up all that a graph with DTensors needs."""
+    communication.begin(r, what)
     if _MESHES not in r.memo:
-        communication.begin(r, what)
         r.memo[_MESHES] = {}
         state = r.read(None, steps.CALL, dtensors.dispatch_state)
         r.guard(steps.EQUALS, state.step, dtensors.dispatch_state())
@@ -43,6 +43,8 @@ def _meshes(r: Recorder, what: str) -> dict[str, Value]:
 
 def _admit(r: Recorder, tensor: Value) -> None:
     real, name = tensor.real, type(tensor.real).__name__
+    if tensor.node is not None:
+        return communication.begin(r, f"a {name}")
     if tensor.step is None or not dtensors.is_supported(real):
         raise Stop(stops.UNSUPPORTED, f"this kind of {name}")
     meshes = _meshes(r, f"a {name}")

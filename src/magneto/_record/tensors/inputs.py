@@ -19,7 +19,7 @@ from magneto._trace.naming import is_module_member, path_of
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
-# Subclasses with a `__torch_dispatch__` that a graph can take, each with what guards its insides.
+# Subclasses with a `__torch_dispatch__` that a graph can take, each with what checks a use of one.
 WRAPPERS: dict[type, Callable[[Recorder, Value], None]] = {}
 
 
@@ -91,6 +91,8 @@ def metadata_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def inspect(r: Recorder, tensor: Value) -> Value:
     """Guards the tensor's metadata, and gives the value that stands for it in the graph."""
+    if r.graph.communicates and (admit := WRAPPERS.get(type(tensor.real))) and tensor.node:
+        admit(r, tensor)
     if tensor.node is not None:
         return tensor
     if type(tensor) is Unranked:
@@ -99,11 +101,10 @@ def inspect(r: Recorder, tensor: Value) -> Value:
         tensor.become_column()
         return tensor
     tensor = r.own(tensor)
+    if admit := WRAPPERS.get(cls := type(tensor.real)):
+        admit(r, tensor)
     if tensor.node is None:
-        cls = type(tensor.real)
-        if cls in WRAPPERS:
-            WRAPPERS[cls](r, tensor)
-        elif cls is not torch.Tensor and cls is not torch.nn.Parameter:
+        if cls is not torch.Tensor and cls is not torch.nn.Parameter and not admit:
             if issubclass(cls, torch.nn.parameter.UninitializedTensorMixin):  # type: ignore[attr-defined]
                 raise Stop(stops.UNSUPPORTED, "a lazy module's tensor, which has no sizes yet,")
             r.modes.has_overrides = True

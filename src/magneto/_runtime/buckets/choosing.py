@@ -20,7 +20,7 @@ from magneto._trace.graph import Graph
 
 
 class ByBuckets:
-    """It stands in for the tiers, as it too compiles after the graph has been handed over."""
+    """Compiles each form of the graph when it is first needed."""
 
     def __init__(
         self, graph: Graph, inputs: Sequence[GraphInput], name: str, compile: Compile
@@ -36,6 +36,9 @@ class ByBuckets:
 
     def start(self, inputs: Sequence[GraphInput]) -> None:
         self._form_for(active_buckets(), inputs)
+
+    def put_off(self) -> None:
+        """In place of `start`. The first call makes what it needs."""
 
     def stop(self) -> None:
         self._forms.clear()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from magneto._backends import GraphInput
-from magneto._torch import ambient, backward, tensors
+from magneto._torch import ambient, backward, tensors, transforms
 from magneto._trace import steps
 from magneto._trace.graph import BY_VALUES, FUNCTION, INPUT, SUBGRAPH, Graph, Node, map_nodes
 
@@ -22,7 +22,7 @@ _HARMLESS = (
     ambient.enter_autocast,
     ambient.exit_autocast,
 )
-_BACKWARD_PASSES = (backward.gradients, backward.leaf_gradients)
+_BACKWARD_PASSES = (backward.gradients, backward.leaf_gradients, transforms.differentiate)
 
 
 class Piece(NamedTuple):

@@ -17,8 +17,8 @@ from magneto._backends import GraphInput
 from magneto._backends.attempt import Compiled
 from magneto._backends.variants import MAX_VARIANTS
 from magneto._runtime.buckets.cutting import Piece, new_input
-from magneto._torch import dispatch, history, tensors
-from magneto._torch.autograd_state import compiled_backward_node
+from magneto._torch import history, tensors
+from magneto._torch.autograd_state import compiled_backward_node, versions_of
 from magneto._trace.graph import BY_INPUT_SIZES, FIXED, Graph, Node
 
 Compile = Callable[[Graph, list[GraphInput]], Compiled]
@@ -109,13 +109,18 @@ class _Stage:
 
     def run_watched(self, args: list[Any]) -> Sequence[Any]:
         self._watched = self._describe(args)
-        probe = dispatch.Probe([], indexing=False)
-        results: Sequence[Any] = probe.run(self._plain, args, {})
-        storages = set(map(tensors.storage_id, probe.written))
+        given, before = _tensors(args), _tensors([each.example for each in self._watched])
+        versions = versions_of(given)
+        results = self._plain(*args)
+        # A write to `.data`, or to running statistics, raises no version.
+        hides_writes = any(node.target is tensors.data_of for node in self.piece.graph.nodes)
+        described = [each for each in self._watched if isinstance(each.example, torch.Tensor)]
         self._written = tuple(
-            at for at, each in enumerate(_tensors(args)) if tensors.storage_id(each) in storages
+            at
+            for at, (each, version) in enumerate(zip(described, versions_of(given), strict=True))
+            if each.written or version != versions[at] or (hides_writes and not each.is_parameter)
         )
-        self._changes_layouts = any(each is arg for each in probe.reshaped for arg in args)
+        self._changes_layouts = list(map(_place_of, given)) != list(map(_place_of, before))
         return results
 
     def compile_as_watched(self, idle: list[Node], sizes: set[int]) -> None:
@@ -194,6 +199,10 @@ class _Stage:
 
 def _tensors(values: list[Any]) -> list[torch.Tensor]:
     return [each for each in values if isinstance(each, torch.Tensor)]
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensors.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _nothing_from_nothing(gradients: Sequence[Any], incoming: Sequence[Any]) -> Any:
