@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from magneto._backends import Backend, GraphInput, NeedsConcreteValues
 from magneto._errors import report_fault
 from magneto._runtime import limits
-from magneto._runtime.compiling import hand_over
+from magneto._runtime.compiling import Staged, hand_over
 from magneto._runtime.specialising import ChosenSizes
 from magneto._torch import ambient
 from magneto._trace.segment import GraphTraits, Segment
 from magneto._trace.source import GraphFailed
-
-if TYPE_CHECKING:
-    from magneto._tiers import Tiers
 
 _UNCOMPILED = "The graph runs uncompiled."
 
@@ -84,7 +81,7 @@ class GraphRunner:
         self._compiled: Callable[..., Any]
         self._backend_name: str | None = None  # None while the graph runs uncompiled
         self._has_run = False
-        self._tiers: Tiers | None = None
+        self._tiers: Staged | None = None
         self._chosen_sizes: ChosenSizes | None = None
         self.is_refused = False
         # Called if the backend, working in the background, turns out to need concrete values.
@@ -111,7 +108,7 @@ class GraphRunner:
         else:
             self._climb(made, examples, may_refuse)
 
-    def _climb(self, tiers: Tiers, examples: Sequence[GraphInput], may_refuse: bool) -> None:
+    def _climb(self, tiers: Staged, examples: Sequence[GraphInput], may_refuse: bool) -> None:
         self._tiers = tiers
         tiers.on_change = _weakly(self._follow_tiers)
         tiers.on_refusal = _weakly(self._note_refusal) if may_refuse else None
