@@ -14,25 +14,34 @@ from typing import Any
 
 import torch
 from torch._functorch.partitioners import must_recompute
+from torch._inductor import config as inductor_config
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from magneto._torch import backward, dispatch
+from magneto._torch import backward, checkpoints, dispatch
 
 _TORCHS_PASS = "remat_using_tags_for_fwd_loss_bwd_graph"
+_BACKWARDS = (backward.gradients, backward.leaf_gradients)
 _aten = torch.ops.aten
 
 
 @contextmanager
-def in_inference_graphs() -> Iterator[None]:
+def in_inference_graphs(gm: GraphModule) -> Iterator[None]:
     """It takes the place of torch's own pass, which refuses a checkpoint that draws."""
+    targets = {node.target for node in gm.graph.nodes}
+    if checkpoints.checkpoint not in targets:
+        yield
+        return
+    # Inductor would put off each gradient's last step, and keep its operands, until the end.
+    settings = {} if targets.isdisjoint(_BACKWARDS) else {"reorder_for_locality": False}
     module = importlib.import_module(
         f"torch._functorch._activation_checkpointing.{_TORCHS_PASS}_pass"
     )
     original = getattr(module, _TORCHS_PASS)
     setattr(module, _TORCHS_PASS, recompute)
     try:
-        yield
+        with inductor_config.patch(settings):
+            yield
     finally:
         setattr(module, _TORCHS_PASS, original)
 
@@ -62,8 +71,7 @@ def recompute(gm: GraphModule) -> GraphModule:
 
 def _is_backward(node: Node) -> bool:
     source = (node.meta.get("source_fn_stack") or [(None, None)])[-1][1]
-    is_inside = source is backward.gradients or source is backward.leaf_gradients
-    return is_inside and node.op == "call_function"
+    return source in _BACKWARDS and node.op == "call_function"
 
 
 def _is_dropped(node: Node) -> bool:
