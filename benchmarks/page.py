@@ -52,6 +52,7 @@ SECTIONS = {
         "inductor": Section(["measure.py inductor --models one_op,gpt2,branchy"], tables.inductor),
         "timeline": Section(["timeline.py --seconds 45"], chart("cpu")),
         "steady": Section(["steady.py"], tables.steady),
+        "fine-tuning": Section(["fine_tuning.py"], tables.fine_tuning),
         "endurance": Section(["endurance.py"], tables.endurance),
         "regions": Section(["regions.py inference"], tables.regions),
         "serving": Section(["serving.py", "serving.py --runs encoder --dynamic"], tables.serving),
@@ -68,10 +69,9 @@ SECTIONS = {
             tables.inductor,
         ),
         "timeline": Section([f"timeline.py {GPU} --seconds 20"], chart("cuda")),
+        "training": Section([f"training.py {GPU}"], tables.training),
         "large": Section(["large.py"], tables.large),
-        "steady": Section(
-            [f"steady.py {GPU} --models one_op,t5,vit,resnet,train_step"], tables.steady
-        ),
+        "steady": Section([f"steady.py {GPU} --models one_op,t5,vit,resnet"], tables.steady),
         "endurance": Section([f"endurance.py {GPU}"], tables.endurance),
         "generation": Section([f"generation.py {GPU}"], tables.generation),
     },

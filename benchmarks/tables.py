@@ -87,6 +87,25 @@ def large(rows: Rows) -> str:
     )
 
 
+def training(rows: Rows) -> str:
+    ours = next(row["call_ms"] for row in rows if row["way"] == "magneto")
+    return _columns(
+        "Way | Per step (ms) | Times Magneto's | Peak allocated (MB) | Peak reserved (MB) | "
+        "Peak allocated before final speed (MB) | Final speed after (s)",
+        "way call_ms ratio peak_mb reserved_mb first_peak_mb ready_s",
+        [row | {"ratio": row["call_ms"] / ours} for row in rows],
+    )
+
+
+def fine_tuning(rows: Rows) -> str:
+    return _columns(
+        "Backend | Eager's loss | Largest error of a loss | Error of the weights | "
+        "Graphs after the first step | Steps that replayed",
+        "backend losses loss_error weight_error graphs graph_runs",
+        rows,
+    )
+
+
 def endurance(rows: Rows) -> str:
     [row] = rows
     names = {

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from magneto._cuda_graphs.constants import MAKERS, Constant
-from magneto._torch import ambient, cuda
+from magneto._torch import ambient, backward, cuda
 from magneto._torch.ambient import Ambient
 from magneto._trace.graph import BY_VALUES, INPUT, METHOD, Graph, Node, map_nodes
 from magneto._trace.segment import GraphTraits
@@ -52,6 +52,7 @@ class GraphFacts(NamedTuple):
     attends: bool = False  # the choice of attention kernels matters
     has_own_kernels: bool = False  # which may read memory beyond a view that they are given
     constants: tuple[Constant, ...] = ()  # the tensors that it makes on the GPU from Python data
+    trains: bool = False  # it is a whole step, so the program may well need no other kernels
     may_time: bool = False  # measured times may decide whether a capture is kept
     obstacle: str | None = None  # why it must never be captured
 
@@ -78,6 +79,7 @@ def graph_facts(graph: Graph, traits: GraphTraits, modes: Ambient, *, may_time: 
         attends=any("attention" in name or "transformer" in name for name in names),
         has_own_kernels=any(cuda.is_triton_launch(node.target) for node in graph.nodes),
         constants=tuple(_constants(graph, gpus[0])),
+        trains=any(node.target is backward.leaf_gradients for node in graph.nodes),
         may_time=may_time and not modes.deterministic,
     )
 

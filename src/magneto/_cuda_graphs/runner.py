@@ -222,7 +222,9 @@ class Replayer:
         if not is_full and demand < self._excessive_demand:
             pool = gpu.pool(stream, demand, room)
             before = pool.nbytes
+            self._release_workspaces()
             capture = Capture(self._run, values, self._roles, pool, self._facts)
+            self._release_workspaces()
             if prospect.trial is None and capture.launches <= capture.launches_to_replay:
                 self._refuse(prospect, Verdict.TOO_SMALL.value)
                 return None
@@ -232,6 +234,10 @@ class Replayer:
             self._excessive_demand = demand
         self._refuse(prospect, f"it does not fit in {memory.BUDGET_VARIABLE}")
         return None
+
+    def _release_workspaces(self) -> None:
+        if self._facts.trains:
+            cuda_capture.release_workspaces()
 
     def _try(
         self, form: Form, capture: Capture, trial: Trial, values: Sequence[Any]
@@ -254,7 +260,9 @@ class Replayer:
                 capture.trial = None
                 if verdict is not Verdict.KEEP:
                     self._captures.pop(key, None)
-        if verdict is Verdict.TOO_SMALL:
+        if verdict is Verdict.KEEP:
+            self._release_workspaces()  # which the trial's plain runs took
+        elif verdict is Verdict.TOO_SMALL:
             self._give_up(verdict.value)
         elif verdict is Verdict.KERNELS_DOMINATE:
             self._refuse(prospect, verdict.value)

@@ -21,6 +21,7 @@ _CAPTURE_STOPS_DRAWS = _RELEASE < (2, 13)
 _DRIVER_MAY_CAPTURE = _RELEASE == (2, 11)
 
 Work = Callable[[], None]
+_own_pools = {(0, 0)}  # with the allocator's ordinary one
 
 
 class CaptureFailed(Exception):
@@ -40,11 +41,22 @@ def _needs_torch(is_random: bool) -> bool:
     return is_random or not _DRIVER_MAY_CAPTURE
 
 
+def release_workspaces() -> None:
+    """Frees cuBLAS's scratch memory in every thread, unless a graph of the user's may hold on to it.
+
+    Whatever runs uncaptured later takes its own again.
+    """
+    pools = {tuple(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()}
+    if _own_pools.issuperset(pools) and not others_may_be_using_torch():
+        _C._cuda_clearCublasWorkspaces()
+
+
 class MemoryPool:
     """Memory for graphs that never run at the same time. `empty_cache` frees it once they go."""
 
     def __init__(self, device: int) -> None:
         self.handle = torch.cuda.graph_pool_handle()
+        _own_pools.add(tuple(self.handle))
         self.anchor: DeviceGraph | None = None
         _C._cuda_beginAllocateCurrentThreadToPool(device, self.handle)
         _C._cuda_endAllocateToPool(device, self.handle)
