@@ -147,7 +147,7 @@ class TorchCompiler:
     def _compile_marked(
         self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
     ) -> Compiled:
-        from magneto._torch import aot, aot_repairs
+        from magneto._torch import aot, aot_repairs, recomputing
 
         if self._uses_aot and (groups := overlapping_groups(inputs)):
             return self._compile_with_aliases(gm, inputs, groups, scope, kwargs)
@@ -163,6 +163,7 @@ class TorchCompiler:
             aot_repairs.differentiable_lstm(saved is not None),
             aot_repairs.right_lstm_state(),
             aot_repairs.unwatched_first_run(),
+            recomputing.in_inference_graphs(gm),
         ):
             try:
                 compiled = self._compile(gm, examples, fakes, scope, **kwargs)
@@ -326,9 +327,10 @@ def _cache_tag(inputs: Sequence[GraphInput]) -> str:
 @cache
 def _cacheable_functions() -> dict[str, str]:
     from magneto._backends import float_ops, fused_updates
-    from magneto._torch import backward, traced_backward, transforms
+    from magneto._torch import backward, checkpoints, recomputing, traced_backward, transforms
 
-    modules = float_ops, fused_updates, backward, traced_backward, transforms
+    modules = [float_ops, fused_updates, backward, traced_backward, transforms]
+    modules += [checkpoints, recomputing]
     try:
         version = hashlib.sha256("".join(map(inspect.getsource, modules)).encode()).hexdigest()
     except OSError:

@@ -178,6 +178,12 @@ def _dropout_of(op: Any, args: Any, kwargs: Any) -> Any:
     return None
 
 
+def gives_the_same_again(op: Any, args: Any, kwargs: Any) -> bool:
+    facts = _facts(op)
+    draws = facts.random and _dropout_of(op, args, kwargs) != 0
+    return not (draws or facts.written or facts.reads_values)
+
+
 def _sizes_are_given(name: str, args: Any, kwargs: Any) -> bool:
     """Sees through tags that are true only of some calls."""
     if name == "index":

@@ -61,6 +61,7 @@ class GraphBuilder:
         self.nodes: list[Node] = []
         self.sources: dict[Node, TensorInput | Value] = {}  # of the nodes that may become inputs
         self.writes: dict[int, int] = {}  # for each storage, the first node to write to it
+        self.write_log: list[int] = []  # the storage of each write
         self.unknown_storages: set[int] = set()  # written with more than constants
         self.last_fallible = -1  # the last node that may raise for some values
         self.fallible: list[Node] = []  # all such nodes that write nothing

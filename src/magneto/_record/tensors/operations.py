@@ -397,6 +397,7 @@ def _note_effects(r: Recorder, probe: dispatch.Probe, known: bool) -> None:
         (graph.writers if probe.written else graph.fallible).append(graph.nodes[index])
     for tensor in probe.written:
         graph.writes.setdefault(storage := tensors.storage_id(tensor), index)
+        graph.write_log.append(storage)
         if not known:
             graph.unknown_storages.add(storage)
 
