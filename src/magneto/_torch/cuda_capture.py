@@ -21,7 +21,7 @@ _CAPTURE_STOPS_DRAWS = _RELEASE < (2, 13)
 _DRIVER_MAY_CAPTURE = _RELEASE == (2, 11)
 
 Work = Callable[[], None]
-_own_pools = {(0, 0)}  # with the allocator's ordinary one
+_own_pools: set[tuple[int, ...]] = {(0, 0)}  # with the allocator's ordinary one
 
 
 class CaptureFailed(Exception):
@@ -42,7 +42,7 @@ def _needs_torch(is_random: bool) -> bool:
 
 
 def release_workspaces() -> None:
-    """Frees cuBLAS's scratch memory in every thread, unless a graph of the user's may hold on to it.
+    """Frees cuBLAS's scratch memory in every thread, unless a graph of the user's may use it.
 
     Whatever runs uncaptured later takes its own again.
     """
