@@ -1,13 +1,14 @@
-"""The insides of `flex_attention`. Import this only once the program has imported that."""
+"""The insides of `flex_attention`. Importing this imports that."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from torch._higher_order_ops.flex_attention import flex_attention as operator
+from torch._higher_order_ops.flex_attention import sdpa_dense as unfused
 from torch.nn.attention import flex_attention as module
 
-__all__ = ["module", "operator"]
+__all__ = ["module", "operator", "unfused"]
 
 create_empty_block_mask = module._create_empty_block_mask
 warn_once = module._warn_once

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,3 +34,39 @@ def only_sets_device(modes: list[Any]) -> bool:
     from torch.utils._device import DeviceContext
 
     return all(type(mode) is DeviceContext for mode in modes)
+
+
+def name_of(target: Any) -> str | None:
+    return str(target.name()) if is_operator(target) else None
+
+
+def number_in(operand: torch.Tensor) -> Any:
+    """For a subgraph. An operand's fake remembers its item from one trace of it to the next."""
+    return operand.clone().item()
+
+
+def float_in(carrier: torch.Tensor) -> Any:
+    """Marks a float that had to enter a subgraph as a tensor."""
+    return number_in(carrier)
+
+
+@contextmanager
+def contiguous_gradients() -> Iterator[None]:
+    """A compiler wants one layout from both arms of a backward `cond`, and torch gives it any."""
+    module: Any = sys.modules[type(cond).__module__]
+    original = module.create_bw_fn
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        backward = original(*args, **kwargs)
+        return lambda *operands: [_laid_out(each) for each in backward(*operands)]
+
+    module.create_bw_fn = create
+    try:
+        yield
+    finally:
+        module.create_bw_fn = original
+
+
+def _laid_out(gradient: Any) -> Any:
+    is_tensor = isinstance(gradient, torch.Tensor)
+    return gradient.clone(memory_format=torch.contiguous_format) if is_tensor else gradient

@@ -16,7 +16,7 @@ from magneto._record.stops import Stop
 from magneto._record.tensors.inputs import DrawnTensor, TensorInput
 from magneto._record.tensors.promises import DynamicSizes
 from magneto._record.values import Input, Late, Value
-from magneto._torch import ambient, borrowed_memory, tensors
+from magneto._torch import ambient, borrowed_memory, higher_order, tensors
 from magneto._torch.ambient import Ambient
 from magneto._trace import checks, effects, steps
 from magneto._trace.graph import (
@@ -192,9 +192,11 @@ class GraphBuilder:
         if not r.hints.concrete:
             if value.maker in (tensors.TensorBase.item, tensors.TensorBase.size):
                 args = value.args[0].node, *(arg.real for arg in value.args[1:])
+                self.last_fallible = len(self.nodes)
                 if r.transaction:
                     r.transaction.note_operands(value.args[:1])
-                self.last_fallible = len(self.nodes)
+                    if value.birth < r.transaction.start and value.maker is tensors.TensorBase.item:
+                        return self.add(r, FUNCTION, higher_order.number_in, args, {}, BY_VALUES)
                 return self.add(r, METHOD, value.maker.__name__, args, {}, BY_VALUES)
             divides = _LATE_ARITHMETIC.get(value.maker) in (operator.mod, operator.floordiv)
             to_decimals = value.maker is round and len(value.args) > 1  # kernels round ties apart

@@ -32,7 +32,7 @@ def cond(r: Recorder, pred: Value, true_fn: Value, false_fn: Value, operands: Va
         arms = [subfunctions.trace(r, fn, lambda _: list(given)) for fn in (true_fn, false_fn)]
         _check_arms(r, *arms)
         outlines = [arm.outline for arm in arms]
-        free = _free_variables(r, arms)
+        free = _free_variables(r, arms, [])
         kinds = {result.real.is_floating_point() for result in arms[0].results}
         if len(kinds) > 1 and subfunctions.need_gradients([pred, *free.values()]):
             raise refusal(stops.SUBGRAPH_GRADIENT, "only some results are floats", arms[0].place)
@@ -94,7 +94,7 @@ def while_loop(r: Recorder, cond_fn: Value, body_fn: Value, carried_inputs: Valu
         test, body = (subfunctions.trace(r, fn, arguments, parameters) for fn in (cond_fn, body_fn))
         _check_test(test)
         _check_body(r, body, carried, are_numbers)
-        free = _free_variables(r, [test, body])
+        free = _free_variables(r, [test, body], carried)
         if any(are_numbers) and subfunctions.need_gradients([*carried, *free.values()]):
             raise Stop(stops.SUBGRAPH_GRADIENT, "an int is carried")
         passed = _unshared(r, free)
@@ -113,6 +113,11 @@ def while_loop(r: Recorder, cond_fn: Value, body_fn: Value, carried_inputs: Valu
             [test.outline, body.outline],
             [[node] for node in nodes],
         )
+        # With gradients each is a view of all the rounds' values, which AOTAutograd cannot return.
+        results = [
+            operations.apply_method(r, "clone", each) if each.real.requires_grad else each
+            for each in results
+        ]
         leaves = [
             scalars.item(r, result) if is_number else result
             for result, is_number in zip(results, are_numbers, strict=True)
@@ -145,8 +150,11 @@ def _flatten_arguments(r: Recorder, arguments: Value) -> trees.Tree:
     return trees.flatten(r, arguments)
 
 
-def _free_variables(r: Recorder, functions: list[Traced]) -> dict[Node, Value]:
-    return subfunctions.lift(r, [each.outline for each in functions], carries_floats=True)
+def _free_variables(
+    r: Recorder, functions: list[Traced], carried: list[Value]
+) -> dict[Node, Value]:
+    free = subfunctions.lift(r, [each.outline for each in functions], carries_floats=True)
+    return free | subfunctions.base_sizes(r, [*free, *map(_node_of, carried)])
 
 
 def _unshared(r: Recorder, free: dict[Node, Value]) -> dict[Node, Value]:

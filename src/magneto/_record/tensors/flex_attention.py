@@ -18,7 +18,7 @@ from magneto._record.tensors import operations, outlining, sizes, subfunctions
 from magneto._record.tensors.subfunctions import Parameter, Traced, refusal
 from magneto._record.values import FALSE, NONE, TRUE, Constant, Result, Value
 from magneto._torch import flex, tensors
-from magneto._trace.graph import FUNCTION, SUBGRAPH, Node
+from magneto._trace.graph import BY_VALUES, FUNCTION, SUBGRAPH, Node
 
 _INDICES = 4  # batch, head, query and key
 
@@ -77,23 +77,25 @@ def _attend(
             operands[found] = given
         return found
 
-    options = tables.entries(r, tables.model(r, kernel_options))
+    entries = tables.entries(r, tables.model(r, kernel_options))
+    options = {r.pin(name): pure.literal(r, option) for name, option in entries}
     args = (
         *map(operand, (query, key, value)),
         score.outline.subgraph(r, list(free[0]), gives_tuple=False),
         (*map(operand, layout), mask.outline.subgraph(r, list(free[1]), gives_tuple=False)),
         pure.literal(r, scale),
-        {r.pin(name): pure.literal(r, option) for name, option in options},
+        options,
         tuple(free[0]),
         tuple(free[1]),
     )
     rows = sizes.of(r, query)[:-1]
-    shapes = [[*rows, sizes.of(r, value)[-1]], rows, rows]
+    # Inductor's kernel for the CPU has only the first result, so the others are taken only if used.
+    count = 3 if options.get("OUTPUT_MAX") else 2 if options.get("OUTPUT_LOGSUMEXP") else 1
+    shapes = [[*rows, sizes.of(r, value)[-1]], rows, rows][:count]
     models = [[outlining.model(r, shape, [query, value])] for shape in shapes]
     outlines = score.outline, mask.outline
-    return sequences.new_tuple(
-        subfunctions.call(r, flex.operator, args, operands, outlines, models)
-    )
+    results = subfunctions.call(r, flex.operator, args, operands, outlines, models)
+    return sequences.new_tuple([*results, NONE, NONE][:3])
 
 
 def _trace(r: Recorder, function: Value, query: Value, takes_score: bool) -> Traced:
@@ -109,9 +111,13 @@ def _trace(r: Recorder, function: Value, query: Value, takes_score: bool) -> Tra
     if traced.returned.form is not None or getattr(leaves[0].real, "ndim", None) != 0:
         detail = "a function returns something other than one tensor with no dimensions"
         raise refusal(stops.SUBGRAPH_RESULT, detail, traced.place)
-    if any(node.target == "item" or node.kind == SUBGRAPH for node in traced.outline.nodes):
+    if any(node.kind == SUBGRAPH or _is_late(r, node) for node in traced.outline.nodes):
         raise refusal(stops.TENSOR_VALUE, "a number taken from a tensor", traced.place)
     return traced
+
+
+def _is_late(r: Recorder, node: Node) -> bool:
+    return node.variance == BY_VALUES and node in r.graph.numbers
 
 
 def _index(r: Recorder, tensor: Value, index: Value) -> Value:

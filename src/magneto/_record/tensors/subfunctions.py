@@ -15,7 +15,7 @@ from magneto._record.tensors import inputs, operations, outlining, scalars, tree
 from magneto._record.tensors.outlining import Outline, Stretch
 from magneto._record.values import Constant, Handler, Late, Produced, Value
 from magneto._torch import ambient, higher_order, tensors
-from magneto._trace.graph import FUNCTION, METHOD, SUBGRAPH, Node, map_nodes
+from magneto._trace.graph import FIXED, FUNCTION, SUBGRAPH, Node, map_nodes
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -131,13 +131,16 @@ def lift(r: Recorder, outlines: Sequence[Outline], *, carries_floats: bool) -> d
         value = r.graph.numbers.get(node) or r.transaction.operands.get(node)
         if value is None:
             raise Stop(stops.UNSUPPORTED, "this use of a tensor from outside")
-        if type(value.real) not in (float, bool):
+        is_float = type(value.real) is float
+        if not is_float and type(value.real) is not bool:
             lifted[node] = value if type(value.real) is int else plain_tensor(r, value)
         elif carries_floats and (type(value) is Late or not r.hints.concrete):
-            tensor = carrier(r, value)
+            # A backend packs all floats into one tensor, and no two operands may share memory.
+            tensor = operations.apply_method(r, "clone", carrier(r, value))
             assert tensor.node is not None
             lifted[tensor.node] = tensor
-            item = Node(METHOD, "item", (tensor.node,), variance=node.variance)
+            reader = higher_order.float_in if is_float else higher_order.number_in
+            item = Node(FUNCTION, reader, (tensor.node,), variance=node.variance)
             item.result = node.result
             for outline in outlines:
                 outline.substitute(node, item)
@@ -145,6 +148,28 @@ def lift(r: Recorder, outlines: Sequence[Outline], *, carries_floats: bool) -> d
             for outline in outlines:
                 outline.substitute(node, r.pin(value))
     return lifted
+
+
+def base_sizes(r: Recorder, nodes: Iterable[Node]) -> dict[Node, Value]:
+    """The graph's own varying ints that these nodes' sizes are made of.
+
+    Inductor cannot size a subgraph's operand by a formula unless it is given the formula's terms.
+    """
+    graph, found = r.graph, dict[Node, Value]()
+    pending = list(nodes)
+    seen = set(pending)
+    while pending:
+        node, earlier = pending.pop(), list[Node]()
+        source = graph.sources.get(node)
+        if isinstance(source, inputs.TensorInput):
+            found |= {graph.number(r, size): size for size in source.sizes if not size.fixed}
+        elif isinstance(source, Value) and type(source.real) is int:
+            found[node] = source
+        elif node.variance != FIXED:
+            map_nodes((node.args, node.kwargs, graph.sized_like.get(node)), earlier.append)
+            pending += (new := [each for each in dict.fromkeys(earlier) if each not in seen])
+            seen.update(new)
+    return found
 
 
 def sharing(values: Sequence[Value]) -> list[bool]:
@@ -182,8 +207,9 @@ def call(
     outlines: Sequence[Outline],
     models: Sequence[list[Node]],
 ) -> list[Value]:
-    """Runs the operator and adds it to the graph. Each result has the sizes of its models."""
+    """Runs the operator and adds it to the graph. Gives a result for each list of models."""
     results = run(r, operator, args, operands)
+    results = results[: len(models)]
     parts = outlining.add_call(r, operator, args, {}, outlines, models)
     for part, result in zip(parts, results, strict=True):
         part.result = inputs.metadata_of(result)
