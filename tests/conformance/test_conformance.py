@@ -27,10 +27,7 @@ BACKENDS = ["eager", "aot_eager", "inductor"]
 
 # "file::case" fails with every backend, "file::case-backend" with that one; the value says why.
 # An entry that starts to pass fails the suite until it is removed.
-EXPECTED_FAILURES = {
-    f"tensors::{case}": "it needs a subgraph, and is right but breaks the graph"
-    for case in ("checkpoint_with_dropout",)
-}
+EXPECTED_FAILURES = {}
 
 
 def case_labels():

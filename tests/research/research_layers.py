@@ -332,7 +332,7 @@ class BranchesByEval(nn.Module):
         return eval("F.relu")(x)
 
 
-@case(breaks="checkpoint works on")
+@case(breaks="inside a checkpoint")
 class DenseCheckpointed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -348,7 +348,7 @@ class DenseCheckpointed(nn.Module):
         return bottleneck(*features)
 
 
-@case(SEQUENCE, breaks="checkpoint works on")
+@case(SEQUENCE)
 class CheckpointedBlocks(nn.Module):
     def __init__(self):
         super().__init__()
