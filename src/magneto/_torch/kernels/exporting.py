@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import marshal
 import pickle
+import random
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from types import BuiltinFunctionType, ModuleType
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.runtime_utils import cache_dir, triton_cache_dir
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -32,6 +34,8 @@ def watching(bundle: bool) -> Iterator[list[ModuleType]]:
     """The list is filled with the generated modules that were loaded in the block."""
     loaded: list[ModuleType] = []
     PyCodeCache.modules.clear()
+    # A graph that has no key gets a random one, and Python's generator is rewound after a compile.
+    vars(autograd_cache)["random"] = random.SystemRandom()
     changes = {"bundled_autograd_cache": True, "bypass_autograd_cache_key": True}
     with functorch_config.patch({**changes, "enable_autograd_cache": True} if bundle else {}):
         yield loaded
