@@ -23,6 +23,7 @@ class Modes:
     def __init__(self) -> None:
         self.entry = Ambient(*ambient.current())
         self.switched = False  # grad mode, inference mode or autocast, since the last operation
+        self.first_passes = 0  # reentrant checkpoints whose function is running with gradients off
         self.inference_guards: list[tuple[Made, bool]] = []  # each with the grad mode it found
         # Overrides are really off while recording. This is what the program has asked for.
         self.overrides = self._entry_overrides = ambient.overrides_state()

@@ -40,11 +40,18 @@ def _really(function: Any, details: bool, switches: bool) -> None:
     handles(function)(handler)
 
 
-for _function in (
-    torch.is_grad_enabled,
-    torch.is_inference_mode_enabled,
-    torch.is_autocast_enabled,
-):
+@handles(torch.is_grad_enabled)
+def _is_grad_enabled(r: Recorder, /) -> Value:
+    if r.modes.first_passes and not _caller(r).startswith(("torch.", "magneto.")):
+        raise Stop(stops.UNSUPPORTED, "asking for the grad mode in a reentrant function")
+    return boolean(torch.is_grad_enabled())
+
+
+def _caller(r: Recorder) -> str:
+    return str(r.frames[-1].function.real.__globals__.get("__name__"))
+
+
+for _function in (torch.is_inference_mode_enabled, torch.is_autocast_enabled):
     _really(_function, details=False, switches=False)
 _really(ambient.is_any_autocast_enabled, details=False, switches=False)
 _really(ambient.set_grad_enabled, details=False, switches=True)
@@ -136,8 +143,7 @@ def _is_compiling(r: Recorder, /) -> Value:
     """Torch's own modules and optimizers ask in order to do otherwise than in eager."""
     if optimizers.is_own_code(code := r.frames[-1].routine.code):
         return boolean(code.co_name in optimizers.CAPTURE_CHECKS)
-    caller = r.frames[-1].function.real.__globals__.get("__name__")
-    return boolean(not str(caller).startswith(("torch.nn.modules.", "torch._functorch.")))
+    return boolean(not _caller(r).startswith(("torch.nn.modules.", "torch._functorch.")))
 
 
 @handles(ambient.InferenceGuard)
