@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import GraphModule
 
-from magneto._backends import inference_blocks, offsets
+from magneto._backends import inference_blocks, offsets, subgraphs
 from magneto._backends.adapters import adapted
 from magneto._backends.aliases import Merge, merge_aliases, overlapping_groups
 from magneto._backends.attempt import Compiled, Compiler, Product, current_attempt
@@ -31,7 +31,7 @@ from magneto._backends.inputs import (
 from magneto._backends.isolation import autocast_state
 from magneto._backends.layers import add_layer
 from magneto._backends.variants import SavedGraph, compile_graph
-from magneto._torch import ambient
+from magneto._torch import ambient, higher_order
 from magneto._torch.autograd_state import (
     forward_ad_is_active,
     saved_tensor_hooks_are_active,
@@ -89,6 +89,8 @@ class TorchCompiler:
         if self._uses_aot and tensor_lists.may_restate(gm):
             gm = SavedGraph(gm).rebuild()  # The caller may still run its own.
             tensor_lists.restate(gm, inputs)
+        if self._uses_aot:
+            gm = subgraphs.with_floats_as_tensors(gm, inputs)
         has_floats = any(described.is_float for described in inputs)
         if current_attempt.get() and self._uses_aot and has_floats:
             return self._compile_with_floats(gm, inputs, scope, kwargs)
@@ -164,6 +166,7 @@ class TorchCompiler:
             aot_repairs.right_lstm_state(),
             aot_repairs.unwatched_first_run(),
             recomputing.in_inference_graphs(gm),
+            higher_order.contiguous_gradients(),
         ):
             try:
                 compiled = self._compile(gm, examples, fakes, scope, **kwargs)
@@ -237,9 +240,11 @@ class Inductor(TorchCompiler):
         if setting_in_force("pre_grad_fusion_options", settings):
             scope.annotate(gm, fakes)
 
-        def compile_as_is(gm: GraphModule) -> Compiled:
+        def compile_now(gm: GraphModule) -> Compiled:
             admit_to_cache(gm)
             return compile_inductor(gm, fakes, settings)
+
+        compile_as_is = partial(subgraphs.compile_attention, compile_now)
 
         if any(node.meta.get("region") is not None for node in gm.graph.nodes):
             from magneto._backends.regions import compile_with_regions

@@ -120,7 +120,7 @@ def _compile_in_draw_order(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) 
 
     keeps_order = hasattr(post_grad, "_chain_random_ops_for_ordering")
     # No release knows that the call of a subgraph draws.
-    subgraphs = [each for each in gm.children() if isinstance(each, torch.fx.GraphModule)]
+    subgraphs = [each for each in list(gm.modules())[1:] if isinstance(each, torch.fx.GraphModule)]
     hides_draws = any(_draws(node) for each in subgraphs for node in each.graph.nodes)
     is_safe = not hides_draws and (keeps_order or sum(map(_draws, gm.graph.nodes)) < 2)
     if is_safe or not config.fallback_random:
