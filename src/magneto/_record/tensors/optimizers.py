@@ -95,7 +95,7 @@ def _group(r: Recorder, lists: Value, with_indices: Value = FALSE, /) -> Result:
             raise Stop(stops.RAISES, "grouping tensors")
         given.append(reals(items := sequences.values(r, each)))
         for item in items:
-            if r.type_of(item) in operations.PLAIN_TENSORS:
+            if r.type_of(item) in (*operations.PLAIN_TENSORS, *inputs.WRAPPERS):
                 inputs.inspect(r, item)
             elif item.real is not None:
                 raise Stop(stops.UNSUPPORTED, f"grouping a {type(item.real).__name__}")
