@@ -1,0 +1,160 @@
+"""Scenarios for DTensors. Each runs on both ranks."""
+
+import functools
+
+import torch
+from rank_helpers import WIDTH, Nudge, Stack, assert_alike, batch, train, twins
+from ranks_collectives import STEPS, compare
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+
+import magneto
+from support import CountingBackend
+
+
+@functools.cache
+def mesh():
+    return init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+
+
+def spread(step, placement, *shape):
+    whole = batch(step, *(shape or (4, 6)), shared=True)
+    return distribute_tensor(whole, mesh(), [placement], src_data_rank=None)
+
+
+def operations_and_conversions(backend):
+    def compute(a, b, local):
+        product = (a @ b.t()).relu()
+        own = DTensor.from_local(local * 2, a.device_mesh, [Partial()])
+        total = own.redistribute(placements=[Shard(1)]) + a
+        count = DTensor.from_local(torch.tensor(1.0), a.device_mesh, [Partial()]).full_tensor()
+        kind = [each.dim if each.is_shard() else None for each in total.placements]
+        is_sharded = isinstance(a.placements[0], Shard) and a.placements != (Replicate(),)
+        whole = product.full_tensor() * count * a.device_mesh["tp"].size()
+        return product, total.to_local(), whole, kind, is_sharded, total.shape
+
+    arguments = lambda step: (spread(step, Shard(0)), spread(step + 9, Shard(0)), batch(step, 4, 6))
+    counter = compare(compute, backend, arguments)
+    assert (len(counter.graphs), counter.runs) == (1, STEPS - 2)
+
+
+def guards_on_placements_and_local_tensors():
+    counter = CountingBackend("aot_eager")
+    function = lambda x: (x.sum(0) * 2).full_tensor()
+    compiled = magneto.compile(function, backend=counter, fullgraph=True)
+    turned = DTensor.from_local(
+        batch(0, 6, 2).t(), mesh(), [Shard(0)], shape=torch.Size([4, 6]), stride=(6, 1)
+    )
+    other_mesh = distribute_tensor(torch.ones(4, 6), init_device_mesh("cpu", (1, 2)))
+    kinds = [spread(0, each) for each in (Shard(0), Shard(1), Replicate())] + [turned, other_mesh]
+    for x in kinds * 2:
+        assert_alike(compiled(x), function(x))
+    assert magneto.stats(compiled).recordings == len(counter.graphs) == counter.runs == len(kinds)
+
+
+def gradients(backend):
+    """The same operand is gathered twice, which a compiler would do once."""
+
+    def loss_of(x, weight):
+        first, second = (x.redistribute(placements=[Replicate()]) for _ in range(2))
+        return ((first @ weight).tanh() * (second @ weight)).sum().full_tensor()
+
+    def arguments(step):
+        return [spread(step, Shard(0)).requires_grad_(), spread(9, Shard(1), 6, 4).requires_grad_()]
+
+    after = lambda loss, *args: torch.autograd.grad(loss, args)
+    assert compare(loss_of, backend, arguments, after).runs == STEPS - 2
+
+
+def gradients_of_a_dtensor_result(backend):
+    """Its gradient arrives with placements that the compiled backward was not made for."""
+    nudge, counter = Nudge(), CountingBackend(backend)
+
+    def project(x, weight):
+        nudge.read()
+        return (x @ weight).tanh()
+
+    compiled = magneto.compile(project, backend=counter, fullgraph=True)
+    for step in range(STEPS):
+        nudge.at(step)
+        found = []
+        for call in (compiled, project):
+            args = (
+                spread(step, Shard(0)).requires_grad_(),
+                spread(9, Replicate(), 6, 4).requires_grad_(),
+            )
+            seed = DTensor.from_local(batch(step, 4, 4), mesh(), [Partial()])
+            found.append([g.full_tensor() for g in torch.autograd.grad(call(*args), args, seed)])
+        assert_alike(*found)
+    assert (magneto.stats(compiled).recordings, counter.runs) == (2, STEPS - 2)
+
+
+def writes_and_aliases(backend):
+    def update(x, y):
+        x.mul_(2)
+        y.to_local().add_(1)
+        return x + y
+
+    with torch.no_grad():
+        arguments = lambda step: [spread(step, Shard(0)), spread(step + 9, Shard(0))]
+        assert compare(update, backend, arguments).runs == STEPS - 2
+        compiled = magneto.compile(update, backend=backend, fullgraph=True)
+        for shares in (False, False, True, True):
+            found = []
+            for call in (compiled, update):
+                x, y = arguments(0)
+                y = DTensor.from_local(x.to_local(), mesh(), [Shard(0)]) if shares else y
+                found.append((call(x, y), x, y))
+            assert_alike(*found)
+
+
+def numbers_and_unused_results(backend):
+    def report(x):
+        x.full_tensor()
+        return x.sum().full_tensor().item()
+
+    assert compare(report, backend, lambda step: [spread(step, Shard(0))]).runs == STEPS - 2
+    function = lambda x: (x * 2).sum().item() + x.to_local().sum()
+    compiled = magneto.compile(function, backend=backend)
+    for step in range(3):
+        assert_alike(compiled(spread(step, Shard(0))), function(spread(step, Shard(0))))
+    assert (magneto.stats(compiled).recordings, magneto.stats(compiled).graph_breaks) == (1, 1)
+
+
+class Language(Stack):
+    def __init__(self):
+        super().__init__(2)
+        self.embed, self.norm = nn.Embedding(10, WIDTH), nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, 10)
+
+    def forward(self, tokens):
+        return self.head(self.norm(super().forward(self.embed(tokens))))
+
+
+def in_parallel(model):
+    plan = {
+        "embed": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+        "blocks.*.up": ColwiseParallel(input_layouts=Shard(1)),
+        "blocks.*.down": RowwiseParallel(output_layouts=Shard(1)),
+        "norm": SequenceParallel(),
+        "head": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
+    }
+    return parallelize_module(model, mesh(), plan)
+
+
+def tensor_parallel_model(backend):
+    plain, model = map(in_parallel, twins(Language))
+    counter, nudge = CountingBackend(backend), Nudge()
+    model.register_forward_pre_hook(nudge.read)
+    compiled = magneto.compile(model, backend=counter, fullgraph=True)
+    tokens = [(batch(step, 3, 4, shared=True) * 9).long() % 10 for step in range(STEPS)]
+    nudging = (nudge.at(step) or each for step, each in enumerate(tokens))
+    assert_alike(train(compiled, nudging), train(plain, tokens))
+    assert (magneto.stats(compiled).recordings, counter.runs) == (2, STEPS - 2)

@@ -1,0 +1,91 @@
+"""The scenarios of the `ranks_*` files, on two real processes that talk over gloo."""
+
+import pytest
+import ranks
+import torch
+
+pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs gloo")
+EXAMPLE = ranks.HERE.parent.parent / "examples" / "distributed.py"
+
+# A scenario's name is its module, its function and its arguments.
+ON_ANY_BACKEND = """
+    ranks_ddp.built_in_backend
+    ranks_fsdp.whole_model
+    ranks_collectives.every_collective
+    ranks_collectives.unused_repeated_and_constant
+    ranks_collectives.gradients_through_collectives
+    ranks_collectives.in_place_collectives
+    ranks_collectives.sizes_vary
+    ranks_collectives.a_failed_run_is_not_repeated
+    ranks_collectives.pending_results_as_inputs
+    ranks_dtensors.operations_and_conversions
+    ranks_dtensors.gradients
+    ranks_dtensors.gradients_of_a_dtensor_result
+    ranks_dtensors.writes_and_aliases
+    ranks_dtensors.numbers_and_unused_results
+    ranks_dtensors.tensor_parallel_model
+    ranks_ddp.reduces_before_the_backward_ends.outside
+""".split()
+QUICK = [f"{name}.aot_eager" for name in ON_ANY_BACKEND]
+QUICK += """
+    ranks_ddp.matches_eager.outside
+    ranks_ddp.matches_eager.inside
+    ranks_ddp.reduces_before_the_backward_ends.inside.aot_eager
+    ranks_ddp.built_in_backend.eager
+    ranks_ddp.small_model_is_one_graph
+    ranks_ddp.used_with_and_without_a_wrapper
+    ranks_ddp.whole_step_with_accumulation
+    ranks_ddp.buffers_writes_and_aliases
+    ranks_ddp.autocast_inside_the_model
+    ranks_ddp.unused_parameters
+    ranks_ddp.static_graph.inside
+    ranks_ddp.ranks_see_different_shapes
+    ranks_ddp.uneven_inputs_under_join
+    ranks_ddp.an_error_leaves_the_wrapper_usable
+    ranks_ddp.agree_on_dynamic_dimensions
+    ranks_fsdp.each_layer.shard_first
+    ranks_fsdp.each_layer.compile_first
+    ranks_fsdp.each_layer.forward_only
+    ranks_fsdp.whole_step_with_different_shapes
+    ranks_fsdp.mixed_precision_and_evaluation
+    ranks_collectives.a_backend_that_runs_its_examples
+    ranks_collectives.a_test_of_values_raises_the_programs_error
+    ranks_collectives.double_backward_does_not_repeat_them
+    ranks_collectives.inside_branches_and_checkpoints
+    ranks_fsdp.other_hooks
+    ranks_dtensors.guards_on_placements_and_local_tensors
+""".split()
+
+
+def assert_all_pass(names):
+    outcomes = ranks.outcomes(names)
+    failures = [f"{name}: {outcomes[name]}" for name in names if outcomes[name] != ranks.PASSED]
+    assert not failures, "\n\n".join(failures)
+
+
+def test_two_ranks_match_eager():
+    assert_all_pass(QUICK)
+
+
+@pytest.mark.slow
+def test_two_ranks_match_eager_with_inductor():
+    assert_all_pass([f"{name}.inductor" for name in ON_ANY_BACKEND])
+
+
+@pytest.mark.parametrize(
+    "backend, launches",
+    [("eager", [2]), pytest.param("inductor", [2, 0], marks=pytest.mark.slow)],
+)
+def test_the_example(backend, launches):
+    """A second launch loads the traces and kernels that the ranks of the first one saved."""
+    for recordings in launches:
+        done = ranks.torchrun(EXAMPLE, "--backend", backend)
+        assert done.returncode == 0, done.stderr[-4000:]
+        assert done.stdout.count(f"as in eager; {recordings} of 8 calls recorded") == 2, done.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_one_rank_on_nccl():
+    done = ranks.torchrun(ranks.HERE / "rank_on_a_gpu.py", processes=1)
+    assert done.returncode == 0, done.stderr[-4000:]
