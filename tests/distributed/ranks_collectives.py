@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from rank_helpers import Nudge, assert_alike, batch, opened
+from rank_helpers import Block, Nudge, assert_alike, batch, opened, twins
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
@@ -193,9 +193,12 @@ def inside_branches_and_checkpoints():
     def gather(x):
         return funcol.all_gather_tensor_autograd(x, 0, dist.group.WORLD).sin()
 
+    def reduce(x):
+        return funcol.all_reduce(x, "sum", dist.group.WORLD) + 1
+
     def loss_of(x, flag):
         total = funcol.all_reduce(x.detach(), "sum", dist.group.WORLD)
-        total = torch.cond(flag, lambda t: gather(t)[:4] + 1, lambda t: t * 2, (total * 1,))
+        total = torch.cond(flag, reduce, lambda t: t * 2, (total * 1,))
         return (checkpoint(gather, x * total, use_reentrant=False) * 2).sum()
 
     nudge = Nudge()
@@ -217,3 +220,30 @@ def pending_results_as_inputs(backend):
 
     arguments = lambda step: [funcol.all_reduce(batch(step, 4, 6), "sum", dist.group.WORLD)]
     assert compare(use, backend, arguments).runs == STEPS - 2
+
+
+def whole_step_in_one_graph(backend):
+    def make_step(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def step(x):
+            loss = model(x).square().mean()
+            loss.backward()
+            for weight in model.parameters():
+                dist.all_reduce(weight.grad)
+                weight.grad /= dist.get_world_size()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss
+
+        return step
+
+    (plain, model), counter = twins(Block), CountingBackend(backend)
+    eager, compiled = (
+        make_step(plain),
+        magneto.compile(make_step(model), backend=counter, fullgraph=True),
+    )
+    for step in range(4):
+        assert_alike(compiled(batch(step)), eager(batch(step)))
+    assert_alike(model.state_dict(), plain.state_dict())
+    assert (magneto.stats(compiled).recordings, counter.runs) == (1, 3)

@@ -78,7 +78,8 @@ def built_in_backend(name):
     wrapped, compiled = wrap(model, "outside", name)
     assert_alike(train(wrapped, batches), train(DDP(plain, bucket_cap_mb=BLOCK_MB), batches))
     assert (magneto.stats(compiled).recordings, magneto.stats(compiled).graph_runs) == (2, 5)
-    node, pieces = wrapped(batches[-1]).grad_fn, 0
+    output = wrapped(batches[-1])
+    node, pieces = output.grad_fn, 0
     while node is not None and node.name() == "CompiledFunctionBackward":
         pieces += 1
         earlier = (each for each, _ in node.next_functions if each and each.next_functions)
@@ -248,3 +249,48 @@ def agree_on_dynamic_dimensions():
             assert_alike(compiled(x), x.sin() + 1)
             assert magneto.stats(compiled).recordings == recordings
         dist.barrier()  # only to fix the order of the test's own calls
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return 2 * gradient @ weight.t(), 2 * x.t() @ gradient
+
+
+class Assorted(Stack):
+    def forward(self, x):
+        x = self.blocks[0](x)
+        kept, count = x[x[:, 0] > -0.5], (x > 0).sum().item()
+        for block in self.blocks[1:]:
+            kept = Doubling.apply(block(kept), block.up.weight)
+        return kept * count / 50
+
+
+def sizes_from_values_and_custom_functions():
+    backend, counts = compare(lambda: Assorted(3), [batch(step, 9, WIDTH) for step in range(6)])
+    assert counts.recordings == 1 and backend.runs >= 2 * 4
+
+
+def marked_sizes():
+    batches = [batch(step, rows, WIDTH) for step, rows in enumerate([4, 8, 8, 8, 5, 6])]
+    for x in batches:
+        magneto.mark_dynamic(x, 0, specialize_on=[8])
+    backend, counts = compare(lambda: Stack(3), batches, order="inside")
+    # The general graph and the one for 8 rows each have a first run that is watched.
+    assert (counts.recordings, len(backend.graphs), backend.runs) == (1, 4, 3 * 3)
+
+
+def convolutions_in_place(backend):
+    def make():
+        stage = lambda: [nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True)]
+        return nn.Sequential(*stage(), *stage(), *stage()).to(memory_format=torch.channels_last)
+
+    batches = [batch(step, 2 + step // 3, 4, 5, 5) for step in range(6)]
+    counter, counts = compare(make, batches, inner=backend, bucket_cap_mb=0.0005)
+    assert (counts.recordings, counter.runs) == (2, 2 * 3)

@@ -8,10 +8,12 @@ from ranks_collectives import STEPS, compare
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
     SequenceParallel,
+    loss_parallel,
     parallelize_module,
 )
 
@@ -158,3 +160,19 @@ def tensor_parallel_model(backend):
     nudging = (nudge.at(step) or each for step, each in enumerate(tokens))
     assert_alike(train(compiled, nudging), train(plain, tokens))
     assert (magneto.stats(compiled).recordings, counter.runs) == (2, STEPS - 2)
+
+
+def switches_of_the_dispatcher():
+    def run(logits, targets):
+        with loss_parallel():
+            loss = nn.functional.cross_entropy(logits * 2, targets)
+            loss.backward()
+        with implicit_replication():
+            shifted = logits.detach() + torch.ones(6)
+        return loss.full_tensor(), logits.grad.full_tensor(), shifted, shifted._local_tensor + 1
+
+    compiled, targets = magneto.compile(run, backend="aot_eager"), torch.tensor([0, 1, 5, 3])
+    for step in range(3):
+        found = [call(spread(step, Shard(1)).requires_grad_(), targets) for call in (compiled, run)]
+        assert_alike(*found)
+    assert magneto.stats(compiled).recordings == 1 and magneto.stats(compiled).graph_runs >= 6

@@ -18,6 +18,7 @@ ON_ANY_BACKEND = """
     ranks_collectives.sizes_vary
     ranks_collectives.a_failed_run_is_not_repeated
     ranks_collectives.pending_results_as_inputs
+    ranks_collectives.whole_step_in_one_graph
     ranks_dtensors.operations_and_conversions
     ranks_dtensors.gradients
     ranks_dtensors.gradients_of_a_dtensor_result
@@ -55,6 +56,14 @@ QUICK += """
     ranks_fsdp.other_hooks
     ranks_dtensors.guards_on_placements_and_local_tensors
 """.split()
+SLOW = [f"{name}.inductor" for name in ON_ANY_BACKEND]
+SLOW += """
+    ranks_ddp.static_graph.outside
+    ranks_ddp.sizes_from_values_and_custom_functions
+    ranks_ddp.marked_sizes
+    ranks_ddp.convolutions_in_place.inductor
+    ranks_dtensors.switches_of_the_dispatcher
+""".split()
 
 
 def assert_all_pass(names):
@@ -68,8 +77,8 @@ def test_two_ranks_match_eager():
 
 
 @pytest.mark.slow
-def test_two_ranks_match_eager_with_inductor():
-    assert_all_pass([f"{name}.inductor" for name in ON_ANY_BACKEND])
+def test_two_ranks_match_eager_with_inductor_and_in_rarer_cases():
+    assert_all_pass(SLOW)
 
 
 @pytest.mark.parametrize(

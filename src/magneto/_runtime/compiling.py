@@ -47,15 +47,22 @@ def hand_over(
             return gm.forward
         with ambient.for_compiling(state):
             return backend.compile(gm, examples, communicates=True)
-    if distributed.is_initialized() and backend.fuses_backward and not _is_watched(state):
-        if state.grad and any(each.is_parameter and each.requires_grad for each in examples):
-            from magneto._runtime.buckets import cutting
-            from magneto._runtime.buckets.choosing import ByBuckets
+    if distributed.is_initialized() and _fuses_gradients_of_weights(state, backend, examples):
+        from magneto._runtime.buckets import cutting
+        from magneto._runtime.buckets.choosing import ByBuckets
 
+        if cutting.can_be_cut(graph):
             whole = cutting.with_constants(graph, constants) if constants else graph
             compile_now = partial(_compile_now, traits, state, backend)
             return ByBuckets(whole, examples, backend.name, compile_now)
     return _hand_over_whole(graph, traits, state, backend, examples, dict(constants or {}))
+
+
+def _fuses_gradients_of_weights(
+    state: ambient.Ambient, backend: Backend, examples: Sequence[GraphInput]
+) -> bool:
+    trains = state.grad and any(each.is_parameter and each.requires_grad for each in examples)
+    return trains and backend.fuses_backward and not _is_watched(state)
 
 
 def _is_watched(state: ambient.Ambient) -> bool:

@@ -35,8 +35,8 @@ def _register(op: Any, is_wait: bool) -> None:
         if redirected := overrides.intercept(r, op, [operand, *args], kwargs):
             return redirected
         communication.begin(r, name)
-        given = [operand if is_wait else communication.opaque(r, operand), *args]
-        result = operations.record(r, FUNCTION, op, op, name, given, kwargs)
+        operand = _for_waiting(r, operand) if is_wait else communication.opaque(r, operand)
+        result = operations.record(r, FUNCTION, op, op, name, [operand, *args], kwargs)
         if is_wait:
             _offer_wait(r, result)
         else:
@@ -48,6 +48,14 @@ def _register(op: Any, is_wait: bool) -> None:
 
 for _op in collectives.COLLECTIVES + collectives.WAITS:
     _register(_op, is_wait=_op in collectives.WAITS)
+
+
+def _for_waiting(r: Recorder, operand: Value) -> Value:
+    """A wait gives back its operand, which with gradients off a compiler would cut loose."""
+    if torch.is_grad_enabled() or not isinstance(operand.real, torch.Tensor):
+        return operand
+    has_history = inputs.inspect(r, operand).real.requires_grad
+    return operations.apply_method(r, "detach", operand) if has_history else operand
 
 
 def _offer_wait(r: Recorder, result: Value) -> None:

@@ -37,7 +37,7 @@ def _meshes(r: Recorder, what: str) -> dict[str, Value]:
         r.memo[_MESHES] = {}
         state = r.read(None, steps.CALL, dtensors.dispatch_state)
         r.guard(steps.EQUALS, state.step, dtensors.dispatch_state())
-        r.graph.last_checks += [_check_writes, _check_results]
+        r.graph.last_checks += [_check_writes, partial(_check_results, dtensors.gpu_draws())]
     return r.memo[_MESHES]  # type: ignore[no-any-return]
 
 
@@ -76,7 +76,9 @@ def _check_writes(r: Recorder) -> None:
         graph.keeps_history |= any(type(sources[at].example) in WRAPPERS for at, _, _ in pattern)
 
 
-def _check_results(r: Recorder) -> None:
+def _check_results(draws_before: bytes, r: Recorder) -> None:
+    # On a GPU, DTensor gives each shard its own part of the random stream, as the call runs.
+    r.graph.keeps_history |= dtensors.gpu_draws() != draws_before
     results = [each for each in r.graph.results if type(each) is DTensor]
     r.graph.keeps_history |= any(map(dtensors.holds_state, results))
     if r.hints.fuses_backward and not r.graph.keeps_history:

@@ -52,8 +52,8 @@ class ByBuckets:
     def _form_for(self, buckets: Buckets | None, inputs: Sequence[GraphInput]) -> Compiled:
         with tensors.no_overrides():
             pieces = cutting.cut(self._graph, inputs, buckets.caps) if buckets else []
-        if len(pieces) > 1 or (buckets and buckets.is_static):
-            form = Pieces(self._graph, self._inputs, pieces, self._compile_once).run
+        if buckets and (len(pieces) > 1 or buckets.is_static):
+            form = Pieces(self._graph, self._inputs, pieces, self._compile_once, buckets).run
         else:
             form = self._compile_once(self._graph, list(inputs))
         self._forms[buckets] = form
@@ -63,6 +63,7 @@ class ByBuckets:
         with compile_lock():
             if (key := content_key(graph, inputs)) not in self._compiled:
                 self._compiled[key] = self._compile_or_report(graph, inputs)
+                self.on_change(True)
             return self._compiled[key]
 
     def _compile_or_report(self, graph: Graph, inputs: list[GraphInput]) -> Compiled:

@@ -38,6 +38,11 @@ def with_constants(graph: Graph, constants: Mapping[Node, int]) -> Graph:
     return Graph(inputs, nodes, [made[node] for node in graph.outputs])
 
 
+def can_be_cut(graph: Graph) -> bool:
+    """A backward pass inside it needs all the history before it."""
+    return not any(node.target in _BACKWARD_PASSES for node in graph.all_nodes())
+
+
 def cut(graph: Graph, inputs: Sequence[GraphInput], caps: Sequence[int]) -> list[Piece]:
     """`caps` are the buckets' sizes. The graph begins with gradients on."""
     last_use = {operand: at for at, node in enumerate(graph.nodes) for operand in _operands(node)}
@@ -88,13 +93,11 @@ def _costs(graph: Graph, last_use: Mapping[Node, int]) -> Iterator[int | None]:
     """For a cut before each node, how many tensors cross it. None if there can be no cut."""
     switches = [at for at, node in enumerate(graph.nodes) if _may_switch_state(node)]
     in_block = range(switches[0] + 1, switches[-1] + 1) if switches else ()
-    passes = (at for at, node in enumerate(graph.nodes) if node.target in _BACKWARD_PASSES)
-    last_pass = max(passes, default=-1)  # it needs the history of all that came before it
     crossing: set[Node] = set()
     has_grad = True
     for at, node in enumerate(graph.nodes):
-        is_free = has_grad and at not in in_block and at > last_pass
-        yield len(crossing) if is_free and all(map(_is_tensor, crossing)) else None
+        is_free = has_grad and at not in in_block and all(map(_is_tensor, crossing))
+        yield len(crossing) if is_free else None
         if node.target is ambient.set_grad_enabled:
             has_grad = node.args[0]
         crossing -= {each for each in _operands(node) if last_use[each] == at}

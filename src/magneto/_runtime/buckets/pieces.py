@@ -19,6 +19,7 @@ from magneto._backends.variants import MAX_VARIANTS
 from magneto._runtime.buckets.cutting import Piece, new_input
 from magneto._torch import history, tensors
 from magneto._torch.autograd_state import compiled_backward_node, versions_of
+from magneto._torch.distributed.data_parallel import Buckets
 from magneto._trace.graph import BY_INPUT_SIZES, FIXED, Graph, Node
 
 Compile = Callable[[Graph, list[GraphInput]], Compiled]
@@ -26,9 +27,14 @@ Compile = Callable[[Graph, list[GraphInput]], Compiled]
 
 class Pieces:
     def __init__(
-        self, graph: Graph, inputs: Sequence[GraphInput], pieces: list[Piece], compile: Compile
+        self,
+        graph: Graph,
+        inputs: Sequence[GraphInput],
+        pieces: list[Piece],
+        compile: Compile,
+        buckets: Buckets,
     ) -> None:
-        self._graph = graph
+        self._graph, self._is_static = graph, buckets.is_static
         described = dict(zip(graph.inputs, inputs, strict=True))
         self._stages = [_Stage(piece, described, graph.inputs, compile) for piece in pieces]
         self._sizes = [at for at, node in enumerate(graph.inputs) if type(node.result) is int]
@@ -42,7 +48,9 @@ class Pieces:
         values = dict(zip(self._graph.inputs, inputs, strict=True))
         if self._idle is None:
             return self._run_watched(values, inputs)
-        for node in self._idle:  # eager code would not run their hooks, and DDP counts those
+        for (
+            node
+        ) in self._idle:  # eager code runs none of their hooks, and a static graph counts them
             values[node] = values[node].detach()
         for stage in self._stages:
             stage.advance(values, stage.run)
@@ -54,21 +62,21 @@ class Pieces:
         for stage in self._stages:
             stage.advance(values, stage.run_watched)
         results = [values[node] for node in self._graph.outputs]
-        rewritten = [each for each in inputs if getattr(each, "grad_fn", None) not in histories]
-        ends = [each.grad_fn for each in (*results, *rewritten)]
-        leaves = map(history.leaf_of, history.nodes_behind(ends, histories))
-        reached = set(map(id, (*results, *leaves)))
-        idle = [
-            node
-            for node, value in zip(self._graph.inputs, inputs, strict=True)
-            if isinstance(value, torch.nn.Parameter)
-            and value.requires_grad
-            and id(value) not in reached
-        ]
+        idle = self._find_idle(inputs, results, histories) if self._is_static else []
         for stage in self._stages:
             stage.compile_as_watched(idle, sizes)
         self._idle = idle
         return results
+
+    def _find_idle(
+        self, inputs: Sequence[Any], results: list[Any], histories: set[Any]
+    ) -> list[Node]:
+        ends = [getattr(each, "grad_fn", None) for each in (*results, *inputs)]
+        leaves = map(history.leaf_of, history.nodes_behind(ends, histories))
+        reached = set(map(id, (*results, *leaves)))
+        pairs = zip(self._graph.inputs, inputs, strict=True)
+        weights = ((node, each) for node, each in pairs if type(each) is torch.nn.Parameter)
+        return [node for node, each in weights if each.requires_grad and id(each) not in reached]
 
 
 class _Stage:

@@ -143,6 +143,11 @@ def dispatch_state() -> tuple[Any, ...]:
     return dispatcher._allow_implicit_replication, len(dispatcher._custom_op_handlers)
 
 
+def gpu_draws() -> bytes:
+    """It changes with each random number that the current GPU gives."""
+    return bytes(torch.cuda.get_rng_state().tolist()) if torch.cuda.is_initialized() else b""
+
+
 def sharing_pattern(written: tuple[int, ...], *inputs: torch.Tensor) -> list[tuple[int, int, int]]:
     return tensors.sharing_pattern(written, *map(innermost, inputs))
 

@@ -12,8 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 def members(owner: Any, names: str) -> list[Any]:
     """The functions that a call of a method, or a read of a property, comes down to."""
-    found = [getattr(owner, name, None) for name in names.split()]
-    return [each.fget if isinstance(each, property) else each for each in found if each]
+    found: list[Any] = [getattr(owner, name) for name in names.split() if hasattr(owner, name)]
+    found = [each.fget if isinstance(each, property) else each for each in found]
+    return found + [each.__func__ for each in found if hasattr(each, "__func__")]  # pybind11's
 
 
 QUESTIONS = [
