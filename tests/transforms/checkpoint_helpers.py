@@ -9,6 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
 import magneto
+from magneto._torch import ambient
 from support import CountingBackend, assert_same, seed
 
 INDUCTOR = pytest.param("inductor", marks=pytest.mark.slow)
@@ -30,12 +31,13 @@ def trained(function, parameters, x):
 
 
 def check_training(function, parameters, backend, sizes=(4, 4, 4), recordings=1, **settings):
-    counter = CountingBackend(backend)
+    counter, modes = CountingBackend(backend), (ambient.current(), ambient.autocast_details())
     compiled = magneto.compile(function, backend=counter, **settings)
     for size in sizes:
         x, runs = torch.randn(size, 8), counter.runs
         assert_same(trained(compiled, parameters, x), trained(function, parameters, x), loose=True)
     assert counter.runs > runs
+    assert (ambient.current(), ambient.autocast_details()) == modes
     assert magneto.stats(compiled).recordings == recordings
     return counter
 

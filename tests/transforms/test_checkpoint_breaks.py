@@ -224,7 +224,8 @@ def test_an_error_closes_the_checkpoint(body, use_reentrant):
         try:
             return checkpoint(body, x, use_reentrant=use_reentrant)
         except (RuntimeError, IndexError):
-            return x.exp()
+            pass  # torch 2.11 leaves its hooks on for as long as the error lives
+        return x.exp()
 
     compiled = magneto.compile(function, backend="eager")
     for x in torch.randn(4, 3):

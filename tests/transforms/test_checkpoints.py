@@ -62,6 +62,11 @@ def under_autocast(x):
         return recomputed(lambda a: F.dropout(a.sin() @ torch.eye(8)), x).sum(dtype=torch.float32)
 
 
+def opening_autocast(x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return (x.sin() @ torch.eye(8)).float().sin()
+
+
 def saving_matmuls(context, operator, *args, **kwargs):
     return CheckpointPolicy.MUST_SAVE if operator in MATMULS else CheckpointPolicy.PREFER_RECOMPUTE
 
@@ -102,6 +107,7 @@ OTHERS = {
     "no_history": lambda x: recomputed(torch.sin, x.detach()) * x,
     "result_is_written": lambda x: recomputed(lambda a: a.sin() * 2, x).add_(1),
     "autocast": under_autocast,
+    "autocast_inside": lambda x: recomputed(opening_autocast, x),
     "operator_list": lambda x: selectively(MATMULS, BLOCK[:3], x),
     "number": with_a_number,
     "mask": lambda x: recomputed(lambda a: a[a > 0].sin().sum(), x),

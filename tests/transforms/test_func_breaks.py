@@ -8,7 +8,6 @@ import torch
 from torch._C._functorch import peek_interpreter_stack
 from torch.autograd import forward_ad
 from torch.func import functionalize, grad, jvp, linearize, vjp, vmap
-from torch.utils.checkpoint import checkpoint
 
 import magneto
 from support import CountingBackend, assert_same, check, seed
@@ -80,7 +79,7 @@ BREAKING = {
     "generator": vmap(drawing, randomness="different"),
     "same_draws_in_chunks": vmap(torch.rand_like, randomness="same", chunk_size=2),
     "reshaping_in_place": vmap(lambda a: a.unsqueeze_(0)),
-    "checkpoint": vmap(lambda a: checkpoint(torch.sin, a, use_reentrant=False)),
+    "cond": vmap(lambda a: torch.cond(a.shape[0] > 1, torch.sin, torch.cos, (a,))),
     "functionalize": functionalize(lambda a: a.clone().add_(1)),
     "inference_mode": in_inference_mode,
     "caught_error": vmap(catching),

@@ -13,7 +13,7 @@ from torch import _C, Tensor
 from torch.utils import checkpoint as torch_checkpoint
 from torch.utils.checkpoint import CheckpointError, CheckpointPolicy
 
-from magneto._torch import ambient
+from magneto._torch import ambient, transforms
 
 _SAVING = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 _MODES = _C._TorchDispatchModeKey
@@ -36,7 +36,7 @@ def checkpoint(
         if saved_operators:
             body.meta["_checkpoint_context_fn"] = contexts
         try:
-            return tag_activation_checkpoint(body, *arguments, *free, **options)
+            return tag_activation_checkpoint(body, *arguments, *free, early_stop=False, **options)
         finally:
             body.meta.pop("_checkpoint_context_fn", None)
     if _C._get_dispatch_mode(_MODES.FAKE) is not None:
@@ -45,13 +45,27 @@ def checkpoint(
         options["context_fn"] = contexts
 
     def run(free: Sequence[Any], *arguments: Tensor) -> Any:
-        with _C.DisableTorchFunction():  # overrides have been traced, and a backward has them on
+        # Overrides have been traced, and a backward has them on.
+        with _C.DisableTorchFunction(), _closing_blocks():
             return body.forward(*arguments, *free)
 
     # As in eager, only the arguments are saved. Torch looks into the list for devices that draw.
     return torch_checkpoint.checkpoint(
         run, list(free), *arguments, preserve_rng_state=is_random, **options
     )
+
+
+@contextmanager
+def _closing_blocks() -> Iterator[None]:
+    """Torch stops the second run with an exception, and a graph has no `finally`."""
+    state, details = ambient.Ambient(*ambient.current()), ambient.autocast_details()
+    try:
+        with transforms.unwinding():
+            yield
+    except BaseException:
+        ambient.restore(state)
+        ambient.set_autocast_details(details)
+        raise
 
 
 class Selection(tuple[Any, Any]):
@@ -145,5 +159,9 @@ def _surviving_mismatch() -> Iterator[None]:
             mismatched = True
             return packed[1]
 
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: (pack(t), t.detach()), take):
+    @functools.wraps(pack)  # newer releases tell their own hooks from the program's by an attribute
+    def keep(tensor: Tensor) -> tuple[Any, Tensor]:
+        return pack(tensor), tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, take):
         yield

@@ -36,6 +36,12 @@ name_for_errors = _vmap._get_name
 is_batched_on_top = _functorch.is_batchedtensor
 set_forward_grad = _C._set_fwd_grad_enabled
 is_forward_grad_enabled = _C._is_fwd_grad_enabled
+_CLOSERS = {
+    "Vmap": _functorch._vmap_decrement_nesting,
+    "Grad": _functorch._grad_decrement_nesting,
+    "Jvp": _functorch._jvp_decrement_nesting,
+    "Functionalize": _functorch._func_decrement_nesting,
+}
 # What a transform switches and puts back only so that misuse raises.
 SAFEGUARDS = (
     _functorch.get_inplace_requires_grad_allowed,
@@ -86,7 +92,8 @@ def unwind(to_depth: int, to_dual_level: int) -> None:
     """Closes what a graph had open when it raised."""
     while forward_ad._current_level > to_dual_level:
         forward_ad.exit_dual_level()  # type: ignore[no-untyped-call]
-    _functorch.pop_dynamic_layer_stack_and_undo_to_depth(to_depth)
+    while depth() > to_depth:  # torch 2.11's own function for this closes each level twice
+        _CLOSERS[top_level().key().name]()
 
 
 @contextmanager
