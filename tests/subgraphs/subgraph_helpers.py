@@ -4,10 +4,26 @@ import contextlib
 import copy
 from unittest import mock
 
+import pytest
 import torch
 
 import magneto
 from support import CountingBackend, assert_same, seed
+
+
+def backends(*quick):
+    """Those that are not named run under `make test-all` only."""
+    every = [
+        pytest.param(name, marks=() if name in quick else pytest.mark.slow)
+        for name in ("eager", "aot_eager", "inductor")
+    ]
+    return pytest.mark.parametrize("backend", every)
+
+
+def both_signs(*shape, grad=False):
+    """The arguments of two calls."""
+    x = torch.rand(shape) + 0.1
+    return [(each.requires_grad_(grad),) for each in (x.clone(), -x)]
 
 
 @contextlib.contextmanager
@@ -43,7 +59,7 @@ def observe(fn, args, weights):
 def agree(fn, *calls, backend="eager", holds=None, recordings=1, weights=(), like=None, **settings):
     """Each call is made twice, in one graph that holds these operators.
 
-    `like` stands for `fn` in eager. Dynamo takes a second for each new call of an operator.
+    `like` stands for `fn` in eager. It spares the second that Dynamo takes for each operator.
     """
     counter = CountingBackend(backend)
     compiled = magneto.compile(fn, backend=counter, fullgraph=True, **settings)

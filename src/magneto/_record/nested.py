@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from magneto._bytecode.instructions import NULL
+from magneto._bytecode.instructions import NULL, RETURN
 from magneto._interp.frames import Frame
 from magneto._interp.machine import Escaped, HandBack, Machine, Raised
 from magneto._interp.standins import Place, place_of
@@ -49,8 +49,7 @@ def finish(r: Recorder, begin: Callable[[], Result]) -> Returned:
         if not isinstance(first, Frame):
             return Returned(first, None)
         machine.enter(first)
-        value, place = machine.run(), place_of(first.routine, first.pc)
-        return Returned(value, None if place and is_library(place.filename) else place)
+        return _run(machine)
     except (Raised, Escaped) as raised:
         stop: Stop = Failed(raised.exception.real)
         place = _raised_at(raised.exception.real)
@@ -70,6 +69,20 @@ def finish(r: Recorder, begin: Callable[[], Result]) -> Returned:
         del r.frames[floor:]
     stop.place = place or innermost
     raise stop
+
+
+def _run(machine: Machine[Value]) -> Returned:
+    """The place is that of the first of the user's functions to pass the result up."""
+    frames, latest = machine.frames, Returned(NULL, None)
+    while (depth := len(frames)) > machine.floor:
+        top = frames[-1]
+        machine.advance()
+        if len(frames) == depth - 1 and top.routine.instructions[top.pc].op == RETURN:
+            value = frames[-1].stack[-1] if len(frames) > machine.floor else machine.result
+            if value is not latest.value or latest.place is None:
+                place = place_of(top.routine, top.pc)
+                latest = Returned(value, None if place and is_library(place.filename) else place)
+    return Returned(machine.result, latest.place)
 
 
 def _raised_at(error: BaseException) -> Place | None:

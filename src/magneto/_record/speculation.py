@@ -14,15 +14,16 @@ from collections.abc import Iterable, Iterator
 from types import WrapperDescriptorType
 from typing import TYPE_CHECKING, Any
 
+from magneto._bytecode.instructions import NULL
 from magneto._interp.generators import FINISHED
 from magneto._record import nested, spans, stops
 from magneto._record.registry import HANDLERS
-from magneto._record.stops import Stop, name_of
+from magneto._record.stops import Abandon, Stop, name_of
 from magneto._record.tensors.inputs import DrawnTensor
 from magneto._record.tensors.outlining import Stretch
 from magneto._record.values import Handler, Value, now
 from magneto._torch import ambient, tensors
-from magneto._trace.checks import inherited
+from magneto._trace.checks import inherited, namespace_of
 from magneto._trace.graph import Node
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def _has_hidden_state(cls: type) -> bool:
     """Whether its instances change in ways that `check_write` does not hear of."""
     numpy = sys.modules.get("numpy")
     is_array = numpy is not None and issubclass(cls, numpy.ndarray)
-    is_proxy = cls.__module__.startswith("magneto._interp.")
+    is_proxy = str(namespace_of(cls).get("__module__")).startswith("magneto._interp.")
     return is_array or is_proxy or type(inherited(cls, "__next__")) is WrapperDescriptorType
 
 
@@ -114,6 +115,8 @@ def transaction(r: Recorder, name: str) -> Iterator[Transaction]:
         stretch.drop()
         if isinstance(error, Stop) and outer is None:
             raise _inside(name, error) from None
+        if isinstance(error, Abandon):  # what a part gave is not the whole operation's outcome
+            error.result = error.thrown = NULL
         raise
     else:
         stretch.keep()
@@ -146,8 +149,12 @@ def pretending(r: Recorder, filler: int = 1) -> Iterator[StandIns]:
     inner.stand_ins = inner.stand_ins or StandIns()
     try:
         with inner.stand_ins.running(filler):
-            yield inner.stand_ins
-        modes.check(r)
+            try:
+                yield inner.stand_ins
+                modes.check(r)
+            except BaseException:
+                modes.restore(r)  # an open inference mode would later bring the stand-ins' key back
+                raise
     finally:
         r.transaction = outer
 

@@ -104,7 +104,9 @@ def trace(
     except BaseException:
         stretch.drop()
         raise
-    return Traced(stretch.cut(outputs), returned, results, place, stand_ins)
+    outline = stretch.cut(outputs)
+    outline.written, outline.writes = [], False  # it has written only to tensors of its own
+    return Traced(outline, returned, results, place, stand_ins)
 
 
 def _result(r: Recorder, leaf: Value, place: Place | None) -> Value:
