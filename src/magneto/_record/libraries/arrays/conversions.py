@@ -18,7 +18,7 @@ from magneto._record.recorder import Recorder
 from magneto._record.stops import Abandon, Stop
 from magneto._record.tensors import inputs, operations
 from magneto._record.values import Constant, Input, Value
-from magneto._torch import tensors
+from magneto._torch import tensors, transforms
 from magneto._trace import arrays as replay
 from magneto._trace import steps
 from magneto._trace.graph import FUNCTION, METHOD
@@ -56,7 +56,7 @@ def to_tensor(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> 
         return _from_graph(r, function, tensor, args, kwargs)
     call = host.Call(r, function, Traits(name, elementwise=True), args, kwargs)
     real = call.run()
-    if real.requires_grad or real.is_meta:
+    if real.requires_grad or real.is_meta or transforms.is_wrapped(real):
         raise Stop(stops.UNSUPPORTED, f"this form of {name}")
     shared = [a for a in call.arrays if real.is_cpu and not replay.are_apart(a.real, real)]
     if shared and (source := shared[0].memory.sharing.tensors.get(shared[0])):
