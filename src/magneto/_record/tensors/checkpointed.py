@@ -68,9 +68,9 @@ class Checkpointed(Made):
             raise Stop(stops.UNSUPPORTED, "a function that does other work with gradients off")
         results = self._made_by(nodes, [returned])
         handed = [part for effect in r.effects[self._effects :] for part in effect.args]
+        self._check_writes(r, nodes)
         if not handed and not any(result.real.requires_grad for result in results):
             return self._stretch.keep()
-        self._check_writes(r, nodes)
         _check_nodes(nodes)
         held = holdings.reachable([returned])
         swapped = {each for each in results if not _is_only_read(each, held)}
