@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 
 _AUGMENTED = [name for name in dir(operator) if hasattr(operator, f"__{name}__") and name[0] == "i"]
 _WRITING_NAMES = {"setitem", *_AUGMENTED} - {"index", "inv", "invert"}
+_NEVER_WRITING = ("magneto._torch.checkpoints", "magneto._torch.transforms")
 _LIBRARY_MODULES = ("torch", "_operator", "math", "builtins")
 
 
@@ -55,6 +56,8 @@ def _may_write(node: Node) -> bool:
         return bool(target._schema.is_mutable)
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
     module = getattr(target, "__module__", None) or ""
+    if module in _NEVER_WRITING:
+        return False
     if node.op != "call_method" and (
         module.partition(".")[0] not in _LIBRARY_MODULES or module.startswith("torch._ops")
     ):
