@@ -32,34 +32,71 @@ def leaf():
     return torch.ones(2, requires_grad=True)
 
 
-def test_an_unused_result_that_is_written_in_place_gives_a_zero_gradient():
-    def function(a, b):
-        return a.sin(), b.sin().mul_(2)
+def test_an_unused_result_with_an_infinite_slope_gives_nan():
+    def function(x):
+        return x.sum(), (x - 1).sqrt()
 
     def gradient(call):
-        a, b = leaf(), leaf()
-        call(a, b)[0].sum().backward()
-        return b.grad
+        return torch.autograd.grad(call(x := leaf())[0], x)[0]
 
-    assert gradient(function) is None
-    assert gradient(replaying(function, leaf(), leaf(), backend="aot_eager")).tolist() == [0, 0]
+    assert gradient(function).tolist() == [1, 1]
+    assert gradient(replaying(function, leaf(), backend="aot_eager")).isnan().all()
 
 
-def test_a_result_gets_no_gradient_from_other_results_of_its_graph():
+def test_a_written_input_gets_no_gradient_from_its_graph():
+    def function(x):
+        return (x.mul_(2) * 3).sum()
+
+    def gradient(call):
+        loss = call(hidden := leaf() * 1)
+        return torch.autograd.grad(loss, hidden, allow_unused=True)[0]
+
+    assert gradient(function).tolist() == [3, 3]
+    assert gradient(replaying(function, leaf() * 1, backend="aot_eager")) is None
+
+
+def test_second_order_gradients_go_past_results():
     def function(x):
         hidden = x * 2
-        return hidden, (hidden * 3).sum()
+        return hidden, (hidden**3).sum()
 
-    def gradients(call):
+    def curvature(call):
         hidden, loss = call(leaf())
-        seen = []
-        hidden.register_hook(seen.append)
-        loss.backward(retain_graph=True)
-        found = torch.autograd.grad(loss, hidden, allow_unused=True)[0]
-        return [each if each is None else each.tolist() for each in (seen[0], found)]
+        (slope,) = torch.autograd.grad(loss, hidden, create_graph=True)
+        return torch.autograd.grad(slope.sum(), hidden, allow_unused=True)[0]
 
-    assert gradients(function) == [[3, 3], [3, 3]]
-    assert gradients(replaying(function, leaf(), backend="aot_eager")) == [None, None]
+    assert curvature(function).tolist() == [12, 12]
+    assert curvature(replaying(function, leaf(), backend="aot_eager")) is None
+
+
+def test_a_hook_inside_sees_first_and_second_order_gradients_apart():
+    def function(x, hook):
+        (hidden := x * 2).register_hook(hook)
+        return (hidden**2).sum()
+
+    def last_seen(call):
+        loss = call(x := leaf(), note)
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        seen.clear()
+        (loss + slope.sum()).backward()
+        return [gradient.tolist() for gradient in seen]
+
+    seen = []
+    note = lambda gradient: seen.append(gradient)
+    assert last_seen(function) == [[8, 8]]
+    assert last_seen(replaying(function, leaf(), note, backend="aot_eager")) == [[4, 4], [4, 4]]
+
+
+def test_a_backward_from_one_result_frees_what_the_others_need():
+    def function(a, b):
+        return a.exp().sum(), b.exp().sum()
+
+    for loss in function(leaf(), leaf()):
+        loss.backward()
+    first, second = replaying(function, leaf(), leaf(), backend="aot_eager")(leaf(), leaf())
+    first.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        second.backward()
 
 
 @pytest.mark.slow

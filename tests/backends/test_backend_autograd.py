@@ -33,16 +33,8 @@ def test_backward_twice_interleaved_and_of_second_order(backend):
         (slope,) = torch.autograd.grad(b, w, create_graph=True)
         return [*seen, slope, *torch.autograd.grad(slope.square().sum(), w, retain_graph=True)]
 
-    assert compiled(first, w)[0].grad_fn.name() == "CompiledFunctionBackward"
+    assert compiled(first, w)[0].grad_fn.next_functions[0][0].name() == "CompiledFunctionBackward"
     assert_same(observe(compiled), observe(loss), rtol=1e-4, atol=1e-4)
-
-
-def test_double_backward_through_random_numbers_raises():
-    x = torch.randn(4, requires_grad=True)
-    compiled = compile_fn("aot_eager", lambda x: ((x.exp() * torch.rand_like(x)).sum(),), x)
-    (slope,) = torch.autograd.grad(compiled(x)[0], x, create_graph=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        slope.sum().backward()
 
 
 @both

@@ -31,9 +31,28 @@ def augmented(x, trunk, first, second):
     return hidden * 2, first.sin()
 
 
+def written_in_place(x, trunk, first, second):
+    return (x @ trunk).sin(), (x @ second).sin().mul_(2)
+
+
+def detached_or_measured(x, trunk, first, second):
+    hidden = x @ second
+    return x @ trunk * hidden.detach() * first.sum(0).size(0), hidden @ first
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("fn", [two_heads, written_through_a_view, assigned, augmented])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        two_heads,
+        written_through_a_view,
+        assigned,
+        augmented,
+        written_in_place,
+        detached_or_measured,
+    ],
+)
 def test_only_the_weights_of_used_results_get_gradients(fn, dynamic, backend):
     x, weights = torch.randn(2, 3), [torch.nn.Parameter(torch.randn(3, 3)) for _ in range(3)]
 
@@ -43,7 +62,7 @@ def test_only_the_weights_of_used_results_get_gradients(fn, dynamic, backend):
         return torch.autograd.grad(loss, weights, allow_unused=True)
 
     compiled = magneto.compile(fn, backend=backend, dynamic=dynamic, fullgraph=True)
-    uses = [(0,), (0,), (0, 1)] + [(1,)] * (fn is two_heads)
+    uses = [(0,), (0,), (0, 1), (1,)]
     for used in uses:
         assert_same(gradients(compiled, used), gradients(fn, used), loose=True)
     assert magneto.stats(compiled).graph_runs == len(uses) - 1

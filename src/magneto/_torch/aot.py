@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.source import LocalSource
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd import graph_compile
+from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
+
+from magneto._torch.fake_inputs import FakeScope
 
 # Raise it when a change in this package alters the code that the compilers generate.
 _CACHE_REVISION = 4
@@ -84,6 +88,21 @@ def _nothing_donated() -> Iterator[None]:
         yield
     finally:
         graph_compile.collect_bw_donated_buffer_idxs = original
+
+
+@contextmanager
+def faked(examples: Sequence[Any]) -> Iterator[list[Any]]:
+    """Fakes with no history, for a run of a graph that leaves no trace in the compile under way."""
+    context = TracingContext.get()
+    scope, mode = FakeScope(context), cast(Any, context.fake_mode)
+    fakes = [scope.fake(example) for example in examples]
+    with (
+        mode,
+        enable_python_dispatcher(),
+        mode.shape_env.suppress_guards(),
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+    ):
+        yield [fake.detach() if isinstance(fake, torch.Tensor) else fake for fake in fakes]
 
 
 def compile_aot_eager(gm: torch.fx.GraphModule, fakes: Sequence[Any]) -> Callable[..., Any]:

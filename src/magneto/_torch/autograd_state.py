@@ -29,15 +29,15 @@ def may_give_view(name: str) -> bool:
     return name != "detach" and any(alias and not alias.is_write for alias in aliases)
 
 
-def backward_keeps_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
 def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
     try:
         return [tensor._version for tensor in tensors]
     except RuntimeError:
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
 
 
 def compiled_backward_node(outputs: Sequence[Any]) -> Any:
