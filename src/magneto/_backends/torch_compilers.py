@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import GraphModule
 
-from magneto._backends import inference_blocks, offsets, subgraphs
+from magneto._backends import inference_blocks, norm_statistics, offsets, subgraphs
 from magneto._backends.adapters import adapted
 from magneto._backends.aliases import Merge, merge_aliases, overlapping_groups
 from magneto._backends.attempt import Compiled, Compiler, Product, current_attempt
@@ -158,6 +158,7 @@ class TorchCompiler:
         static = {index for index, described in enumerate(inputs) if described.static}
         trains = self._uses_aot and any(described.requires_grad for described in inputs)
         saved = SavedGraph(gm) if trains and _may_record_history(gm) else None
+        statistics = norm_statistics.positions_of_statistics(gm, inputs) if self._uses_aot else []
         aot.mark_inputs(gm, fakes, static)
         aot_repairs.keep_linalg_errors()
         with (
@@ -176,10 +177,12 @@ class TorchCompiler:
                 return saved.forward
         if attempt := current_attempt.get():
             attempt.product = Product(compiled, fakes, ambient.current())
-        if saved is not None:
-            compiled = with_eager_gradients(compiled, saved, inputs)
+        if statistics:
+            compiled = add_layer(norm_statistics.keeping_versions, compiled, statistics)
         if any(getattr(fake, "is_cuda", False) for fake in fakes) and self._replays(**kwargs):
             compiled = with_owned_results(compiled)
+        if saved is not None:
+            compiled = with_eager_gradients(compiled, saved, inputs, self._draws_as_eager(**kwargs))
         return compiled
 
     def _compile(
@@ -187,6 +190,9 @@ class TorchCompiler:
     ) -> Compiled:
         compiled: Compiled = self.compiler(gm, examples, **kwargs)
         return compiled
+
+    def _draws_as_eager(self, **kwargs: Any) -> bool:
+        return True
 
     def _replays(self, **kwargs: Any) -> bool:
         """Whether results may lie in a CUDA graph's memory."""
@@ -234,6 +240,7 @@ class Inductor(TorchCompiler):
     def _compile(
         self, gm: GraphModule, examples: Any, fakes: Any, scope: FakeScope, /, **kwargs: Any
     ) -> Compiled:
+        from magneto._torch import gradient_hooks
         from magneto._torch.aot import admit_to_cache
 
         settings = self._settings(**kwargs)
@@ -246,7 +253,8 @@ class Inductor(TorchCompiler):
 
         compile_as_is = partial(subgraphs.compile_attention, compile_now)
 
-        if any(node.meta.get("region") is not None for node in gm.graph.nodes):
+        has_regions = any(node.meta.get("region") is not None for node in gm.graph.nodes)
+        if has_regions and not gradient_hooks.are_in(gm.graph):  # each region has its own backward
             from magneto._backends.regions import compile_with_regions
 
             return compile_with_regions(compile_as_is, gm, fakes)
@@ -254,6 +262,9 @@ class Inductor(TorchCompiler):
 
     def _replays(self, **kwargs: Any) -> bool:
         return bool(setting_in_force(CUDA_GRAPHS, self._settings(**kwargs)))
+
+    def _draws_as_eager(self, **kwargs: Any) -> bool:
+        return bool(self._settings(**kwargs).get("fallback_random", True))
 
     @staticmethod
     def _settings(

@@ -79,6 +79,7 @@ class GraphBuilder:
         self.last_changes: dict[Callable[[Recorder], None], None] = {}
         self.sets_up = False
         self.differentiates = False  # it holds a backward pass
+        self.has_hooks = False  # on gradients, which effects hand over after the graph
         self.outside_tensors: list[Input] = []
         self.new_leaves: dict[int, Value] = {}  # by the id of the real tensor
         self.hoisted: set[Node] = set()  # effects do the work of these

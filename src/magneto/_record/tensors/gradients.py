@@ -103,6 +103,8 @@ def _outputs_and_seeds(r: Recorder, outputs: Value, seeds: Value) -> tuple[list[
         raise Stop(stops.BACKWARD, "a mode, saved-tensor hooks or forward AD watch it")
     if r.graph.is_closed or r.ask(torch.is_anomaly_enabled) or torch.is_inference_mode_enabled():
         raise Stop(stops.BACKWARD, "it is timed, or under anomaly detection or inference mode")
+    if r.graph.has_hooks:
+        raise Stop(stops.BACKWARD, "a tensor of the graph has a hook, or retains its gradient")
     roots = _listed(r, outputs)
     given: list[Value] = [NONE] * len(roots)
     if not r.is_object(seeds, None):
