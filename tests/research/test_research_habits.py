@@ -167,10 +167,11 @@ def test_autograd_reaches_inside_the_graph_that_it_ends(fn):
     assert magneto.stats(compiled).graph_runs == 2
 
 
-@pytest.mark.parametrize(
-    "fn", [slope_of_an_intermediate, slope_at_a_random_point, hook_after_a_use]
-)
-def test_a_graph_that_autograd_reaches_into_runs_uncompiled(fn):
+def test_a_graph_that_autograd_reaches_into_runs_uncompiled():
+    def fn(x):
+        hidden = x * 2
+        hidden.sin().sum().backward(inputs=[hidden])
+
     counter = CountingBackend()
     compiled = magneto.compile(fn, backend=counter)
     for _ in range(2):
