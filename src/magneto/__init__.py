@@ -7,21 +7,24 @@ from typing import TYPE_CHECKING
 
 from magneto._api.compiling import compile
 from magneto._api.control import reset, stats, wait
+from magneto._api.exporting import export
 from magneto._api.marks import mark_dynamic, mark_static, mark_static_address, maybe_mark_dynamic
 from magneto._api.packs import load_cache, pack_cache
 from magneto._api.regions import nested_compile_region
 from magneto._api.stored import _load_compiled as _load_compiled
-from magneto._errors import GraphBreakError, MagnetoWarning, ShapeMarkError
+from magneto._errors import ExportError, GraphBreakError, MagnetoWarning, ShapeMarkError
 from magneto._intrinsics import graph_break, is_compiling
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ExportError",
     "GraphBreakError",
     "MagnetoWarning",
     "ShapeMarkError",
     "Stats",
     "compile",
+    "export",
     "graph_break",
     "is_compiling",
     "list_backends",

@@ -18,6 +18,12 @@ class ShapeMarkError(RuntimeError):
     __module__ = "magneto"
 
 
+class ExportError(RuntimeError):
+    """The call cannot be exported as one graph, or not for the sizes that were declared."""
+
+    __module__ = "magneto"
+
+
 class MagnetoWarning(UserWarning):
     """Some code runs uncompiled. Its results are not affected."""
 

@@ -105,6 +105,9 @@ class Facts:
         if self.transaction:
             self.transaction.check_write(birth)
 
+    def before_field_write(self, obj: Value, owner: type, name: str) -> None:
+        self.before_write(obj.birth)
+
     def ask(self, question: Callable[..., Any], *constants: Any) -> Any:
         """Guards the answer to a question about constants, which the segment does not change."""
         if question is checks.has_flag and _never_changes(constants[0]):

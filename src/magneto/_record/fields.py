@@ -85,7 +85,7 @@ def _computed_field(obj: Any, name: str) -> Any:
 def write(r: Recorder, obj: Value, owner: type, name: str, value: Value | None) -> None:
     """Sets the field or, given None, unsets it."""
     obj = r.own(obj)
-    r.before_write(obj.birth)
+    r.before_field_write(obj, owner, name)
     if not isinstance(obj, (Input, Made)):
         raise Stop(stops.UNSUPPORTED, f"setting {owner.__name__}.{name}")
     resets = owner is types.FunctionType and name in _ANNOTATION_FIELDS

@@ -52,6 +52,12 @@ TIMED = Reason(
     "a clock is read between earlier tensor operations and {}",
     "Read it only before the first of them and after the last.",
 )
+CHANGEABLE = Reason(
+    "changeable",
+    "{} gives a value that differs from call to call, and a graph would freeze it",
+    "Pass the value as an input, or draw it with torch.rand.",
+)
+NOT_EXPORTABLE = Reason("not-exportable", "{} is no operation on tensors", "Call it outside.")
 REQUESTED = Reason("requested", "{} asks for a break", "Remove it.")
 CHANGING_VALUE = Reason(
     "changing-value",

@@ -102,6 +102,7 @@ class Probe(TorchDispatchMode):
     reshaped: tuple[torch.Tensor, ...] = ()  # their sizes, strides or storage changed
     written: tuple[torch.Tensor, ...] = ()
     may_fail = False  # it raises for some values
+    before_writing: Callable[[torch.Tensor], None] | None = None
     numbers: tuple[torch.Tensor, ...] = ()  # operands that stood for Python numbers
 
     def __init__(self, operands: list[torch.Tensor], indexing: bool) -> None:
@@ -127,6 +128,11 @@ class Probe(TorchDispatchMode):
 
     def follow(self, precedent: tuple[bool, ...]) -> None:
         self.ran, self.may_fail, self.uninitialised = precedent
+
+    def _note_writes(self, targets: list[torch.Tensor]) -> None:
+        self.written += tuple(targets)
+        for target in targets if self.before_writing else ():
+            self.before_writing(target)  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -157,12 +163,12 @@ class Probe(TorchDispatchMode):
             )
         if not facts.written:
             if op._opname in _UNDECLARED_WRITES and args[5]:
-                self.written += tuple(_tensors(args[3:5]))
+                self._note_writes(_tensors(args[3:5]))
             return op(*args, **kwargs)
         targets = _tensors(args[i] if i < len(args) else kwargs.get(n) for i, n in facts.written)
         shapes = [target.shape for target in targets]
         was_dense = op._opname == "resize_" and args[0].is_contiguous() and not kwargs
-        self.written += tuple(targets) + _inner_tensors(targets)
+        self._note_writes([*targets, *_inner_tensors(targets)])
         result = op(*args, **kwargs)
         for target, shape in zip(targets, shapes, strict=True):
             if (facts.reshapes_in_place and not was_dense) or target.shape != shape:

@@ -40,17 +40,18 @@ class StandIns(TorchDispatchMode):
         self._fakes = FakeTensorMode(shape_env=self._env)
         self._own: dict[int, StorageWeakRef] = {}  # a reference keeps the address from reuse
         self._filler = 1
-        self._is_active = False
+        self._is_active = self._may_write_anywhere = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
     @contextlib.contextmanager
-    def running(self, filler: int) -> Iterator[None]:
+    def running(self, filler: int, may_write_anywhere: bool = False) -> Iterator[None]:
         """Only what is made in this block may be written in it. `filler` is what values read as."""
-        outer = self._own, self._filler, self._is_active
+        outer = self._own, self._filler, self._is_active, self._may_write_anywhere
         self._own, self._filler, self._is_active = {}, filler, True
+        self._may_write_anywhere = may_write_anywhere
         if not outer[2]:
             _C._push_on_torch_dispatch_stack(self)
         try:
@@ -58,7 +59,7 @@ class StandIns(TorchDispatchMode):
         finally:
             if not outer[2]:
                 _C._pop_torch_dispatch_stack(None)
-            self._own, self._filler, self._is_active = outer
+            self._own, self._filler, self._is_active, self._may_write_anywhere = outer
             torch.clear_autocast_cache()  # it may have stand-ins for the casts of weights
 
     @contextlib.contextmanager
@@ -100,7 +101,7 @@ class StandIns(TorchDispatchMode):
                 return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
             finally:
                 _C._pop_torch_dispatch_stack(None)
-        if not all(map(self.owns, _targets_of(op, args, kwargs))):
+        if not self._may_write_anywhere and not all(map(self.owns, _targets_of(op, args, kwargs))):
             raise OutsideWrite
         if op is _LIFT:  # just made from Python's data
             self._adopt(args[0])

@@ -157,6 +157,11 @@ def _identifier(path: str) -> str:
     return name
 
 
+def stack_traces() -> Callable[[Scope], str]:
+    provenance = _Provenance()
+    return lambda scope: provenance.of(scope)[0]
+
+
 class _Provenance:
     """Stack traces and module stacks. Like layers share the text of their traces."""
 

@@ -34,7 +34,7 @@ _MESSAGE = "a test of tensor values came out differently"
 def truth(r: Recorder, tensor: Value) -> Value | None:
     """The truth of the tensor, if it may be assumed."""
     real = tensor.real
-    if real.numel() != 1 or real.is_meta or not _is_expected(r, outcome := bool(real)):
+    if real.numel() != 1 or real.is_meta or not is_expected(r, outcome := bool(real)):
         return None
     if not all(r.pin(size) == 1 for size in sizes.of(r, tensor)):
         return None
@@ -57,7 +57,7 @@ def truth_of_number(r: Recorder, number: Value) -> Value | None:
     """The same for a comparison of numbers that come from tensors."""
     if type(number) is not Late or type(number.real) is not bool or r.hints.concrete:
         return None
-    if not _is_expected(r, number.real):
+    if not is_expected(r, number.real):
         return None
     if number.maker is tensors.TensorBase.item:
         return truth(r, number.args[0])
@@ -74,7 +74,7 @@ def _add_assertion(r: Recorder, assertion: Any, condition: Any) -> None:
     r.graph.last_fallible = len(r.graph.nodes) - 1
 
 
-def _is_expected(r: Recorder, outcome: bool) -> bool:
+def is_expected(r: Recorder, outcome: bool) -> bool:
     """Whether the program raises if the operation under way has the other outcome."""
     frame = next((f for f in reversed(r.frames) if place_of(f.routine, f.pc)), None)
     if frame is None or r.graph.communicates:

@@ -77,6 +77,7 @@ class GraphBuilder:
         self.last_checks: list[Callable[[Recorder], None]] = []  # for when all writes are known
         # For when all effects are known, and none has been turned into steps.
         self.last_changes: dict[Callable[[Recorder], None], None] = {}
+        self.before_writing: Callable[[torch.Tensor], None] | None = None
         self.sets_up = False
         self.differentiates = False  # it holds a backward pass
         self.has_hooks = False  # on gradients, which effects hand over after the graph
@@ -130,6 +131,10 @@ class GraphBuilder:
         self._switch(r, self._entry)
         self._entry, self._exits = outer
         r.modes.switched = True
+
+    def close_modes(self, r: Recorder) -> None:
+        if self.nodes:
+            self._switch(r, self._entry)
 
     def _follow_modes(self, r: Recorder) -> None:
         r.modes.switched = False

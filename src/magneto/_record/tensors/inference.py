@@ -58,6 +58,9 @@ class SizeInference:
             node = pending[-1]
             missing: list[Node] = []
             if node not in self._inferred and node.variance != FIXED:
+                if (known := self._known_outright(r, node)) is not None:
+                    self._inferred[node] = known
+            if node not in self._inferred and node.variance != FIXED:
                 models = r.graph.sized_like.get(node)
                 map_nodes((node.args, node.kwargs) if models is None else models, missing.append)
                 missing = [each for each in missing if each not in self._inferred]
@@ -65,6 +68,10 @@ class SizeInference:
                 pending += missing
             elif pending.pop() not in self._inferred:
                 self._inferred[node] = self._infer(r, node)
+
+    def _known_outright(self, r: Recorder, node: Node) -> Any:
+        """Its sizes, if there is a way to have them without those of its operands."""
+        return None
 
     def _is_part(self, node: Node) -> bool:
         return node.target is operator.getitem and type(node.args[0].result) is list

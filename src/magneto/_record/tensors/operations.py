@@ -285,6 +285,7 @@ def record(
         r.transaction.note_operands(operands.tensors)
     touched = reals(operands.tensors)
     probe = dispatch.Probe(touched, indexing=name in kinds.INDEXING)
+    probe.before_writing = r.graph.before_writing
     real_args, real_kwargs = reals(args), {k: v.real for k, v in kwargs.items()}
     form = precedent = None
     unprobed = name in kinds.UNPROBED and "out" not in kwargs

@@ -1,0 +1,94 @@
+"""The calls that mean something else in an export. A handler may decline by giving None."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from magneto._export import polyfills
+from magneto._record import pure, sequences, stops, tables
+from magneto._record.stops import Stop, name_of
+from magneto._record.tensors import inputs, metadata
+from magneto._record.values import FALSE, TRUE, Drawn, Result, Value
+from magneto._torch import tensors
+from magneto._trace import steps
+from magneto._trace.graph import FIXED
+
+if TYPE_CHECKING:
+    from magneto._export.recorder import ExportRecorder
+
+HANDLERS: dict[int, Any] = {
+    id(torch.compiler.is_exporting): lambda r, /: TRUE,
+    # The fused kernel is no operator that a runtime other than torch has.
+    id(torch.backends.mha.get_fastpath_enabled): lambda r, /: FALSE,
+}
+_CHECKPOINT_OPTIONS = (
+    "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop"
+)
+
+
+def _handles(*callables: Any) -> Callable[[Callable[..., Any]], None]:
+    return lambda handler: HANDLERS.update(dict.fromkeys(map(id, callables), handler))
+
+
+@_handles(checkpoint)
+def _checkpoint(r: ExportRecorder, function: Value, /, *args: Value, **kwargs: Value) -> Result:
+    own = {name: value for name, value in kwargs.items() if name not in _CHECKPOINT_OPTIONS.split()}
+    return r.call(function, list(args), own)
+
+
+@_handles(tensors.APPLY_FUNCTION)
+def _custom_function(r: ExportRecorder, cls: Value, /, *args: Value, **kwargs: Value) -> Result:
+    """Only its `forward` is exported."""
+    setup = r.lookup(r.pin(cls), "setup_context")
+    takes_context = setup is None or r.is_object(setup, tensors.DEFAULT_SETUP_CONTEXT)
+    given = sequences.new_tuple(args), tables.new_namespace(kwargs)
+    return r.run(polyfills.forward_of, cls, TRUE if takes_context else FALSE, *given)
+
+
+@_handles(tensors.TensorBase.is_contiguous)
+def _is_contiguous(r: ExportRecorder, /, *args: Value, **kwargs: Value) -> Value | None:
+    """Programs ask in order to be quick, and both arms compute the same."""
+    if not args or not isinstance(args[0].real, torch.Tensor):
+        return None
+    return metadata.answer(r, tensors.TensorBase.is_contiguous, list(args), kwargs)
+
+
+@_handles(tensors.TensorBase.stride)
+def _stride(r: ExportRecorder, /, *args: Value, **kwargs: Value) -> Value | None:
+    if not args or not isinstance(args[0].real, torch.Tensor):
+        return None
+    tensor = inputs.inspect(r, args[0])
+    if tensor.node is None or tensor.node.variance == FIXED or r.graph.rebound is not None:
+        return None
+    metadata.answer(r, tensors.TensorBase.stride, list(args), kwargs)  # raises for a bad dimension
+    method, strides = tensors.TensorBase.stride, enumerate(tensor.real.stride())
+    every = [r.measure(method, tensor.node, dim, stride) for dim, stride in strides]
+    chosen = [pure.literal(r, each) for each in (*args[1:], *kwargs.values())]
+    return sequences.new_tuple(every) if chosen in ([], [None]) else every[chosen[0]]
+
+
+def _read_clock(clock: Any) -> None:
+    """It is an error only if the graph comes to depend on the reading."""
+    _handles(clock)(lambda r, /: Drawn(clock(), steps.Step(steps.CALL, (clock,))))
+
+
+def _refuse(function: Any) -> None:
+    def handler(r: ExportRecorder, /, *args: Value, **kwargs: Value) -> Value:
+        raise Stop(stops.NOT_EXPORTABLE, name_of(function))
+
+    _handles(function)(handler)
+
+
+for _name in ("time", "perf_counter", "monotonic", "process_time"):
+    _read_clock(getattr(time, _name))
+    _read_clock(getattr(time, f"{_name}_ns"))
+for _function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+    _refuse(_function)
+_refuse(torch.manual_seed)
+_refuse(torch.random.manual_seed)
+_refuse(torch.Generator.manual_seed)

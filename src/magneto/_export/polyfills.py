@@ -1,0 +1,21 @@
+"""Python that the recorder of an export runs around the program's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from magneto._record.polyfills.autograd import Context
+
+
+def call(function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def forward_of(function: Any, takes_context: bool, args: Any, kwargs: Any) -> Any:
+    if takes_context:
+        return function.forward(Context(function, (False,) * len(args)), *args, **kwargs)
+    return function.forward(*args, **kwargs)
+
+
+def attribute(owner: Any, name: str) -> Any:
+    return object.__getattribute__(owner, name)

@@ -1,0 +1,244 @@
+"""Runs a captured graph on symbolic sizes. Each assumption is proved, checked or an error."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from magneto._errors import ExportError
+from magneto._export import places
+from magneto._export.dims import Axis, Demand, Root, Rules
+from magneto._export.forms import Leaf
+from magneto._export.places import Line
+from magneto._export.translation import Captured, assume
+from magneto._torch import ambient, higher_order
+from magneto._torch import export_symbols as symbols
+
+_BY_VALUES_REMEDY = (
+    "Keep the decision in tensors, with torch.where or torch.cond, or state what always holds "
+    "with torch._check."
+)
+
+
+class Floor(NamedTuple):
+    """The least that a size may be. torch's own figure takes every dynamic size for at least 2."""
+
+    axis: Axis
+    least: int
+    line: Line | None
+
+
+class _Known(NamedTuple):
+    """Of a root."""
+
+    value: Any  # an int, or an expression of symbols
+    low: int
+    high: int | None
+
+
+class _Assumed(NamedTuple):
+    holds: Any
+    was_proved: bool  # for sizes from 2 on
+    sources: frozenset[Any]
+    line: Line | None
+
+
+class _Interpreter(fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is higher_order.cond:
+            args = _with_distinct_operands(*args)
+        elif target is ambient.enter_autocast:  # tracing would note the call, and not make it
+            return torch.autocast(*args).__enter__()
+        elif target is ambient.enter_inference_mode:  # which the format does not have
+            (block := torch.set_grad_enabled(not args[0])).__enter__()
+            return block
+        elif target is ambient.exit_autocast or target is ambient.exit_inference_mode:
+            return args[0].__exit__(None, None, None)
+        return super().call_function(target, args, kwargs)
+
+
+class Prover(_Interpreter):
+    def __init__(self, captured: Captured, rules: Rules, leaves: Sequence[Leaf]) -> None:
+        super().__init__(captured.root, graph=captured.graph)
+        self.extra_traceback = False
+        self.floors: dict[Axis, Floor] = {}
+        self._rules, self._leaves = rules, leaves
+        self._sizes: dict[Axis, Any] = {}
+        self._firsts: dict[Root, Axis] = {}
+        self._known: dict[Root, _Known] = {}
+        self._declared: dict[Root, _Known] = {}
+        self._blamed: dict[Root, Line | None] = {}
+        self._progress: Any = None
+        self._symbols: dict[fx.Node, frozenset[Any]] = {}  # that each number was worked out from
+        self._assumed: list[_Assumed] = []
+
+    def prove(self, values: Sequence[Any]) -> Any:
+        """`values` are the arguments' leaves, with a symbol of its own for each dynamic size."""
+        self._declare(values)
+        with fx.traceback.preserve_node_meta():
+            results = self.run(*values, enable_io_processing=False)
+        self._find_floors()
+        self._check_ranges()
+        return results
+
+    def constants(self) -> list[Axis]:
+        """The dynamic sizes that have turned out to be none."""
+        return [axis for axis, size in self._sizes.items() if type(symbols.expression(size)) is int]
+
+    def _declare(self, values: Sequence[Any]) -> None:
+        self._sizes = {axis: axis.size(values) for axis in self._rules}
+        # A root's own size comes first, so that the others are written in terms of it.
+        for axis, rule in sorted(self._rules.items(), key=lambda each: each[1][1:]):
+            size, root = self._sizes[axis], rule.root
+            first = self._firsts.setdefault(root, axis)
+            if first != axis:
+                symbols.require(size == rule.of(self._root_of(first)))
+                continue
+            if rule.scale != 1:
+                symbols.require((size - rule.offset) % rule.scale == 0)
+            symbols.require(size >= rule.of(root.low))
+            if root.high is not None:
+                symbols.require(size <= rule.of(root.high))
+        self._known = {root: self._know(root) for root in self._firsts}
+        self._declared = dict(self._known)
+
+    def _root_of(self, axis: Axis) -> Any:
+        rule, size = self._rules[axis], self._sizes[axis]
+        shifted = size - rule.offset if rule.offset else size
+        return shifted // rule.scale if rule.scale != 1 else shifted
+
+    def _know(self, root: Root) -> _Known:
+        rule = self._rules[axis := self._firsts[root]]
+        low, high = symbols.bounds(size := self._sizes[axis])
+        low, high = (
+            -((rule.offset - low) // rule.scale),
+            high and (high - rule.offset) // rule.scale,
+        )
+        return _Known(symbols.expression(size), low, high)
+
+    def run_node(self, node: fx.Node) -> Any:
+        line = node.meta.get("line")
+        try:
+            with self._set_current_node(node):
+                result = None if node.target is assume else super().run_node(node)
+                if node.target is assume:
+                    self._assume(node)
+        except symbols.DependsOnValues as error:
+            cause = f"the operation needs to know whether {error.cond}, which depends on values"
+            raise places.refusal(cause, line, _BY_VALUES_REMEDY) from None
+        except ExportError:
+            raise
+        except Exception as error:
+            detail = str(error).strip().partition("\n")[0]
+            cause = f"torch cannot trace an operation ({type(error).__name__}: {detail})"
+            raise places.refusal(cause, line, "Rewrite it with other operations.") from error
+        if isinstance(result, torch.SymInt | torch.SymFloat | int | float | torch.SymBool):
+            earlier = (self._symbols.get(each, ()) for each in node.all_input_nodes)
+            self._symbols[node] = symbols.symbols_of(result).union(*earlier)
+        self._blame(line)
+        return result
+
+    def _assume(self, node: fx.Node) -> None:
+        (holds, message), line = self.fetch_args_kwargs_from_env(node)[0], node.meta["line"]
+        if symbols.depends_on_values(holds) and not symbols.is_proved(holds):
+            if not node.meta["is_asserted"]:
+                cause = "Python decides by a size that depends on tensor values"
+                raise places.refusal(cause, line, _BY_VALUES_REMEDY)
+            symbols.check_when_run(holds, message)
+            return
+        sources = self._symbols[node.all_input_nodes[0]]
+        self._assumed.append(
+            _Assumed(symbols.expression(holds), symbols.is_proved(holds), sources, line)
+        )
+        if holds is False:
+            raise places.refusal(
+                "torch infers other sizes than the call had", line, _BY_VALUES_REMEDY
+            )
+        symbols.require(holds)
+
+    def _blame(self, line: Line | None) -> None:
+        """Notes the last line that has narrowed each root."""
+        progress = next(map(symbols.progress, self._sizes.values()), None)
+        if progress != self._progress:
+            self._progress = progress
+            for root, before in self._known.items():
+                if (now := self._know(root)) != before:
+                    self._known[root], self._blamed[root] = now, line
+
+    def _check_ranges(self) -> None:
+        corrections = {root: fix for root in self._firsts if (fix := self._correction(root))}
+        if not corrections:
+            return
+        lines = ["Cannot export: the code contradicts dynamic_shapes."]
+        for root, (fact, _) in corrections.items():
+            lines += [f"It needs {fact}.", *map(str, filter(None, [self._blamed.get(root)]))]
+        lines.append("Change the code, or the spec:")
+        lines += [f"    {spec}" for _, spec in corrections.values()]
+        raise ExportError("\n".join(lines))
+
+    def _correction(self, root: Root) -> tuple[str, str] | None:
+        """What the code needs of the root, and the line that would declare so."""
+        now, declared, name = self._known[root], self._declared[root], root.name
+        if root.demand is Demand.NONE:
+            return None
+        if type(now.value) is int:
+            if root.demand is Demand.RANGE:
+                return f"{name} to be {now.low}", f"{_identifier(name)} = {now.low}"
+            return f"{name} to be {now.value}", f"None for {name}"
+        if root.demand is not Demand.RANGE:
+            return None
+        others = {
+            other.name: self._declared[other].value
+            for other in self._firsts
+            if other is not root and self._known[other].value == self._declared[other].value
+        }
+        if now.value != declared.value and (formula := symbols.in_terms_of(now.value, others)):
+            return f"{name} to be {formula}", f"{_identifier(name)} = {formula}"
+        if floor := self.floors.get(axis := self._firsts[root]):
+            rule = self._rules[axis]
+            now = now._replace(low=max(declared.low, -((rule.offset - floor.least) // rule.scale)))
+        if (now.low, now.high) == (declared.low, declared.high):
+            return None
+        low = now.low if now.low > declared.low else root.low
+        bounds = [f"min={low}"] * bool(low) + [f"max={now.high}"] * (now.high is not None)
+        limits = [f"at least {now.low}"] * (now.low > declared.low)
+        limits += [f"at most {now.high}"] * (now.high != declared.high)
+        spec = f"{_identifier(name)} = Dim({name!r}, {', '.join(bounds)})"
+        return f"{name} to be {' and '.join(limits)}", spec
+
+    def _find_floors(self) -> None:
+        for axis, size in self._sizes.items():
+            rule = self._rules[axis]
+            if axis.dim is None or type(symbols.expression(size)) is int:
+                continue
+            own = symbols.symbols_of(size)
+            assumed = [
+                each
+                for each in self._assumed
+                if not own.isdisjoint(map(symbols.current(size), each.sources))
+            ]
+            least, culprit = symbols.least(size, [each[:2] for each in assumed])
+            line = self._blamed.get(rule.root) if culprit is None else assumed[culprit].line
+            declared = rule.of(rule.root.low)
+            self.floors[axis] = (
+                Floor(axis, least, line) if least > declared else Floor(axis, declared, None)
+            )
+
+
+def _with_distinct_operands(pred: Any, true: Any, false: Any, operands: Any) -> tuple[Any, ...]:
+    """torch names an arm's parameters after the operands, so two equal sizes would clash."""
+    keys = [(symbols.expression(e),) if isinstance(e, torch.SymInt) else id(e) for e in operands]
+    distinct = dict(zip(keys, operands, strict=True))
+    places = list(map(list(distinct).index, keys))
+
+    def spread(arm: fx.GraphModule) -> Any:
+        return lambda *given: _Interpreter(arm).run(*map(given.__getitem__, places))
+
+    return pred, spread(true), spread(false), tuple(distinct.values())
+
+
+def _identifier(name: str) -> str:
+    return name if name.isidentifier() else "dim"

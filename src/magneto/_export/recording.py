@@ -1,0 +1,164 @@
+"""Records one call as a single graph, and leaves everything as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import operator
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from magneto._bytecode.instructions import NULL
+from magneto._collector import collecting_seldom
+from magneto._errors import ExportError, MagnetoWarning
+from magneto._export import fakes, polyfills, state
+from magneto._export.calls import Call
+from magneto._export.dims import Rules
+from magneto._export.forms import Form, Kind, Leaf
+from magneto._export.journal import Journal
+from magneto._export.places import Line, refusal
+from magneto._export.recorder import ExportRecorder
+from magneto._export.translation import Captured, Translator
+from magneto._interp.machine import Escaped, HandBack, Machine
+from magneto._record import handlers, nested, spans, stops
+from magneto._record.stops import Abandon, Leaving, Stop
+from magneto._record.values import Constant, Value
+from magneto._torch import ambient, export_state, marks, tensors
+from magneto._trace import steps
+from magneto._trace.segment import Break
+
+_REMEDIES = {
+    stops.UNKNOWN_CALL.remedy: "Do it before the export, and pass in what it gives.",
+    stops.AUTOGRAD.remedy: "Leave it out of the exported code.",
+}
+
+
+def capture(function: Any, call: Call, values: Sequence[Any], rules: Rules) -> Captured:
+    """`values` are the leaves of the arguments, which the recording may change."""
+    return contextvars.copy_context().run(_capture, function, call, values, rules)
+
+
+def _capture(function: Any, call: Call, values: Sequence[Any], rules: Rules) -> Captured:
+    handlers.load()
+    journal, mirror = Journal(), state.Mirror(function)
+    with collecting_seldom(), export_state.outside_fake_mode(), journal.undoing():
+        if ambient.Ambient(*ambient.current()).intercepted:
+            raise ExportError("Cannot export under a dispatch mode, a transform or a JIT trace.")
+        values, has_fakes = fakes.replace(mirror.original, values, journal)
+        mirror.note_names()
+        named = call.form.rebuilt(iter(values))
+        args, kwargs = call.split(named)
+        leaves = call.leaves(args, kwargs)
+        for axis in rules:
+            if axis.dim is not None:
+                tensor_marks = vars(values[axis.leaf]).setdefault(marks.DIMS, {})
+                tensor_marks[axis.dim] = (marks.MAYBE_DYNAMIC,)
+        ints = {
+            _slot(call, args, kwargs, leaves[axis.leaf]): axis.leaf
+            for axis in rules
+            if axis.dim is None
+        }
+        r = ExportRecorder(journal, set(ints))
+        with tensors.no_overrides(), fakes.pretending(r, has_fakes), _explaining(r):
+            result = _run(r, function, args, kwargs)
+            form = Form.of(result.real, "the result")
+            results = [_value_at(r, result, leaf) for leaf in form.leaves(result.real)]
+            form.hide_text()
+            replaced = state.replaced_buffers(r, mirror)
+            _warn_of_lost_changes(r, call, named, leaves, results)
+            return Translator(r, mirror, leaves, ints).finish(form, results, replaced)
+
+
+def _slot(call: Call, args: Any, kwargs: Any, leaf: Leaf) -> tuple[int, Any]:
+    """The id of the container that holds the leaf, and its key there."""
+    (_, name), *route = leaf.route
+    container, key = (kwargs, name) if name in kwargs else (args, call.positional.index(name))
+    for kind, inner in route:
+        owner = container[key]
+        container, key = vars(owner) if kind is Kind.OBJECT else owner, inner
+    return id(container), key
+
+
+def _run(r: ExportRecorder, function: Any, args: Any, kwargs: Any) -> Value:
+    given = []
+    for real, label in ((function, "callee"), (args, "args"), (kwargs, "kwargs")):
+        given.append(value := r.read(real, steps.TRUE, real, required=False))
+        value.step.label = label
+    machine = Machine(r, r.frames)
+    machine.enter(r.run(polyfills.call, *given))
+    return spans.run(r, machine)
+
+
+def _value_at(r: ExportRecorder, value: Value, leaf: Leaf) -> Value:
+    if leaf.value is None:
+        return Constant(None)
+    for kind, key in leaf.route:
+        if kind is Kind.MODULE:
+            for name in key.split("."):
+                value = nested.call(r, Constant(getattr), value, Constant(name))
+        else:
+            getter = polyfills.attribute if kind is Kind.OBJECT else operator.getitem
+            value = nested.call(r, Constant(getter), value, Constant(key))
+    return value
+
+
+def _warn_of_lost_changes(
+    r: ExportRecorder, call: Call, named: Any, leaves: list[Leaf], results: list[Value]
+) -> None:
+    returned = {id(each.real) for each in results} | {id(leaf.value) for leaf in leaves}
+    lost = [
+        leaf.path
+        for leaf in Form.of(named).leaves(named)
+        if isinstance(leaf.value, torch.Tensor) and id(leaf.value) not in returned
+    ]
+    notes = [f"stores a tensor in its argument {path}. Return it instead" for path in lost[:1]]
+    notes += [f"changes {name}. Make that a buffer" for name in state.changed_numbers(r)]
+    for note in notes:
+        message = f"The exported program will not do what the call does here: it {note}."
+        warnings.warn(message, MagnetoWarning, stacklevel=7)
+
+
+@contextlib.contextmanager
+def _explaining(r: ExportRecorder) -> Iterator[None]:
+    """The program's own exception gets out as it is."""
+
+    def explained(reason: stops.Reason, detail: str, place: Any = None) -> ExportError:
+        stack = [(frame.routine, frame.pc) for frame in r.frames]
+        return error_for(stops.explain(reason, detail, stack, place))
+
+    try:
+        yield
+        return
+    except Escaped as escaped:
+        error = escaped.exception.real
+    except Stop as stop:
+        is_thrown = isinstance(stop.result, stops.Thrown)
+        error = (
+            stop.result.exception if is_thrown else explained(stop.reason, stop.detail, stop.place)
+        )
+    except Leaving as leaving:
+        error = explained(leaving.reason, leaving.detail)
+    except HandBack as handing:
+        error = explained(stops.NATIVE_FRAME, str(handing))
+    except Abandon as abandon:
+        if abandon.thrown is not NULL:
+            error = abandon.thrown
+            where = stops.explain(stops.RAISES, "", [(f.routine, f.pc) for f in r.frames])
+            error.add_note(f"While exporting:\n{Line(where.filename, where.line)}")
+        elif abandon.reason:
+            error = error_for(abandon.reason)
+        else:
+            cause = abandon.limit or "native code has changed what the call had read"
+            error = abandon.fault or abandon.error or explained(stops.LIMIT, cause)
+    finally:
+        while r.modes.inference_guards:
+            r.modes.inference_guards.pop()[0].real.__exit__(None, None, None)
+    raise error from None
+
+
+def error_for(reason: Break) -> ExportError:
+    remedy = _REMEDIES.get(reason.remedy, reason.remedy)
+    return refusal(reason.cause, Line(reason.filename, reason.line), remedy)

@@ -1,0 +1,285 @@
+"""What a program holds, what it takes and gives, and what exporting leaves alone."""
+
+import collections
+import copy
+import dataclasses
+import random
+import re
+import time
+
+import pytest
+import torch
+from export_helpers import check_export, line_with, reloaded
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import Dim
+
+import magneto
+from magneto import ExportError
+from support import assert_same
+
+OFFSET = torch.arange(4.0)
+log = []
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+        self.register_buffer("calls", torch.zeros(()), persistent=False)
+        self.register_buffer("average", torch.zeros(4))
+        self.scale = torch.full((4,), 2.0)
+
+    def forward(self, x):
+        self.calls += 1
+        before = self.average
+        self.average = before * 0.9 + x.mean(0).detach()
+        return self.norm(self.linear(x)) * self.scale + self.calls + before
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block()])
+        self.unused = nn.Parameter(torch.ones(1))
+
+    def forward(self, x, extras, *, total):
+        total.add_(1)
+        log.append(self)
+        self.latest = y = self.blocks[0](x) + extras["bias"][0] + OFFSET
+        return nn.functional.dropout(y, 0.5)
+
+
+def example():
+    return (torch.randn(5, 4), {"bias": [torch.randn(4)]}), {"total": torch.zeros(())}
+
+
+def test_the_signature_tells_inputs_apart_under_their_names():
+    signature = magneto.export(Model(), *example()).run_decompositions().graph_signature
+    assert {"unused", "blocks.0.linear.weight"} <= set(signature.parameters)
+    assert set(signature.non_persistent_buffers) == {"blocks.0.calls"}
+    assert set(signature.lifted_tensor_constants) == {"blocks.0.scale", "lifted_OFFSET"}
+    assert signature.user_inputs == ("x", "extras_bias_0", "total")
+    assert set(signature.user_inputs_to_mutate.values()) == {"total"}
+    mutated = {name.removeprefix("blocks.0.") for name in signature.buffers_to_mutate.values()}
+    assert mutated == {"calls", "average", *(f"norm.{name}" for name in Block().norm._buffers)}
+
+
+def test_nodes_keep_their_lines_and_modules():
+    graph = magneto.export(Model(), *example()).graph
+    [node] = graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
+    assert "self.norm(self.linear(x))" in node.meta["stack_trace"]
+    assert list(node.meta["nn_module_stack"].values()) == [
+        ("", f"{__name__}.Model"),
+        ("blocks.0", f"{__name__}.Block"),
+        ("blocks.0.linear", "torch.nn.modules.linear.Linear"),
+    ]
+
+
+def test_exporting_changes_nothing_and_state_carries_over_between_calls():
+    model, (args, kwargs) = Model(), example()
+    twin, generator, average = copy.deepcopy(model), torch.get_rng_state(), model.blocks[0].average
+    log.clear()
+    program = magneto.export(model, args, kwargs)
+    assert_same(dict(model.named_buffers()), dict(twin.named_buffers()))
+    assert model.blocks[0].average is average and model.blocks[0].calls._version == 0
+    assert (kwargs["total"], log, hasattr(model, "latest")) == (0, [], False)
+    assert torch.equal(generator, torch.get_rng_state())
+    module = reloaded(program).module()
+    for _ in range(3):
+        args, kwargs = example()
+        seen = []
+        for run in (module, twin):
+            torch.manual_seed(1)
+            seen.append((run(*args, **(own := copy.deepcopy(kwargs))), own))
+        assert_same(*seen)
+
+
+def test_a_failed_export_changes_nothing_either():
+    def function(model, x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            outside.calls += 1
+            log.append(x)
+            raise KeyError("its own")
+
+    outside = Block()
+    log.clear()
+    with pytest.raises(KeyError, match="its own"):
+        magneto.export(function, (Block(), torch.ones(2, 4)))
+    assert (outside.calls, log) == (0, [])
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+def test_the_code_sees_that_it_is_exported():
+    def function(x):
+        return x + torch.compiler.is_exporting() + 2 * torch.compiler.is_compiling()
+
+    assert magneto.export(function, (torch.zeros(1),)).module()(torch.zeros(1)) == 3
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Batch:
+    pair: Pair
+    name: str
+
+
+class Cache:
+    def __init__(self, keys):
+        self.keys, self.is_open = [keys], True
+
+
+def test_objects_go_in_and_out_and_load_as_plain_containers():
+    def function(batch, cache, layer):
+        cache.keys[0] = torch.cat([cache.keys[0], layer(batch.pair.left)])
+        return Batch(Pair(batch.pair.right * 2, None), batch.name), cache
+
+    def inputs(size):
+        pair = Pair(torch.randn(size, 2), torch.randn(size))
+        return Batch(pair, "a"), Cache(torch.randn(size + 3, 2)), nn.Linear(2, 2)
+
+    shapes = {"batch": {0: Dim("n")}, "cache": {"keys": [{0: Dim("past")}]}}
+    program = magneto.export(function, inputs(3), dynamic_shapes=shapes)
+    assert program.graph_signature.user_inputs[:2] == ("batch_pair_0", "batch_pair_1")
+    batch, cache, layer = inputs(5)
+    want = function(batch, copy.deepcopy(cache), layer)
+    assert_same(program.module()(batch, cache, layer), want)
+    plain = (
+        {"pair": tuple(batch.pair), "name": "a"},
+        {"keys": cache.keys},
+        dict(layer.state_dict(keep_vars=True)),
+    )
+    got = reloaded(program).module()(*plain)
+    assert_same(got, ({"pair": tuple(want[0].pair), "name": None}, {"keys": want[1].keys}))
+    cache.is_open = False
+    with pytest.raises(ValueError, match="cache.is_open: expected True.* but got False"):
+        program.module()(batch, cache, layer)
+
+
+def test_one_tensor_given_twice_is_two_inputs():
+    x = torch.randn(3)
+    check_export(lambda a, b: a - 2 * b, (x, x), others=[(x, torch.randn(3))])
+
+
+def test_a_function_keeps_the_names_of_the_model_that_it_uses():
+    net = nn.Sequential(nn.Linear(3, 3))
+    program = check_export(lambda *xs: net(xs[0]) + xs[1], (torch.ones(3), torch.ones(3)))
+    assert list(program.state_dict) == ["net.0.weight", "net.0.bias"]
+
+
+def test_modes_custom_functions_checkpoints_and_cond():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * 2
+
+    def function(x):
+        with torch.no_grad():
+            y = torch.utils.checkpoint.checkpoint(Doubled.apply, x, use_reentrant=False)
+        with torch.autocast("cpu", torch.bfloat16):
+            y = (y @ y.T).float()
+        return torch.cond(
+            x.sum() > 0, lambda t: (t + 1).flatten().view(t.shape[0], -1), lambda t: t - 1, (y,)
+        )
+
+    others = [(torch.ones(5, 3),), (-torch.ones(2, 3),)]
+    check_export(function, (torch.ones(4, 3),), others=others, dynamic_shapes=[{0: Dim("n")}])
+
+
+def test_unknown_calls_on_constants_and_unused_draws_are_harmless():
+    def function(x):
+        start, skips = time.time(), random.random()
+        if x.requires_grad and skips < 0.5:
+            return x, start
+        return x * int(re.match(r"(\d+)x", "12x").group(1))
+
+    state = random.getstate()
+    program = magneto.export(function, (torch.ones(2),))
+    assert random.getstate() == state
+    assert program.module()(torch.ones(2)).tolist() == [12, 12]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * random.random(),
+        lambda x: x + 1 if random.random() < 2 else x,
+        lambda x: x.sin() + time.time(),
+        lambda x: x + random.SystemRandom().random(),
+        lambda x: x + __import__("numpy").random.rand(),
+        lambda x: x + __import__("datetime").datetime.now().year,
+        lambda x: [x for _ in range(x.long().sum())],
+    ],
+)
+def test_what_changes_between_calls_is_never_frozen(function):
+    with pytest.raises(ExportError, match=line_with(function, "lambda")):
+        magneto.export(function, (torch.ones(2),))
+
+
+def test_a_check_of_values_stays_in_the_program():
+    def function(x):
+        if x.isnan().any():
+            raise ValueError("NaN")
+        return x / x.max().item()
+
+    program = check_export(function, (torch.rand(3),), others=[(torch.rand(3) * 5,)])
+    with pytest.raises(RuntimeError, match="x.isnan"):
+        reloaded(program).module()(torch.full((3,), torch.nan))
+
+
+def test_python_state_that_a_program_cannot_keep_gives_a_warning():
+    class Counting(nn.Module):
+        calls = None
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    model = Counting()
+    model.calls = 0
+    with pytest.warns(magneto.MagnetoWarning, match="changes .*calls"):
+        magneto.export(model, (torch.ones(1),))
+    assert model.calls == 0
+
+
+@pytest.mark.parametrize("context", [lambda: torch.device("meta"), FakeTensorMode])
+def test_a_model_that_has_no_memory(context):
+    with context():
+        model = nn.Sequential(nn.Linear(1 << 15, 1 << 15), nn.BatchNorm1d(1 << 15))
+        x = torch.empty(4, 1 << 15)
+    weight = model[0].weight
+    program = magneto.export(model, (x,), dynamic_shapes=[{0: Dim("n")}])
+    assert model[0].weight is weight is program.state_dict["0.weight"]
+    [result] = program.graph.output_node().args[0]
+    assert isinstance(result.meta["val"].shape[0], torch.SymInt)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused():
+    with pytest.raises(ExportError, match="the submodule 0 is TorchScript"):
+        magneto.export(nn.Sequential(torch.jit.script(nn.ReLU())), (torch.ones(1),))
+
+
+def test_a_compiled_model_exports_as_the_plain_one():
+    model = nn.Linear(2, 2)
+    program = magneto.export(magneto.compile(model), (x := torch.ones(2),))
+    assert list(program.state_dict) == ["weight", "bias"]
+    assert_same(program.module()(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "error", "message"),
+    [
+        (torch.ones(1), {}, TypeError, r"must be a tuple such as \(x,\)"),
+        ((), {}, TypeError, "missing a required argument"),
+        ((1,), {"examples": [(1,)]}, TypeError, "must be a pair"),
+        ((1,), {"examples": [((2,), {})], "dynamic_shapes": {}}, ValueError, "not both"),
+        ((1.0,), {"examples": [((2.0,), {})]}, ExportError, "disagree on x: 1.0 and 2.0"),
+    ],
+)
+def test_bad_arguments(args, options, error, message):
+    with pytest.raises(error, match=message):
+        magneto.export(lambda x: x, args, **options)
