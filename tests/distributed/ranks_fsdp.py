@@ -4,8 +4,10 @@ import torch
 import torch.distributed as dist
 from rank_helpers import WIDTH, Stack, assert_alike, batch, train, twins
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import magneto
 from support import CountingBackend
@@ -111,3 +113,22 @@ def other_hooks():
     assert_alike([train(compiled, batches), seen], [train(plain, batches), expected])
     counts = magneto.stats(compiled)
     assert counts.recordings == 1 and counts.graph_runs >= 2 * (DEPTH + 2) and len(seen) == 6
+
+
+def with_tensor_parallelism_and_checkpoints():
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
+
+    def make():
+        plan = {"blocks.[01].up": ColwiseParallel(), "blocks.[01].down": RowwiseParallel()}
+        model = parallelize_module(Stack(3), mesh["tensor"], plan)
+        model.blocks[1] = checkpoint_wrapper(model.blocks[1])
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh["data"])
+        return model
+
+    (plain, model), backend = twins(make), CountingBackend("aot_eager")
+    batches = [batch(step, shared=True) for step in range(5)]
+    compiled = magneto.compile(model, backend=backend)
+    assert_alike(train(compiled, batches), train(plain, batches))
+    # The middle block communicates inside its checkpoint, and so runs natively.
+    assert magneto.stats(compiled).recordings == 2 and backend.runs >= 2 * 3

@@ -62,6 +62,7 @@ SLOW += """
     ranks_ddp.sizes_from_values_and_custom_functions
     ranks_ddp.marked_sizes
     ranks_ddp.convolutions_in_place.inductor
+    ranks_fsdp.with_tensor_parallelism_and_checkpoints
     ranks_dtensors.switches_of_the_dispatcher
 """.split()
 
@@ -91,6 +92,13 @@ def test_the_example(backend, launches):
         done = ranks.torchrun(EXAMPLE, "--backend", backend)
         assert done.returncode == 0, done.stderr[-4000:]
         assert done.stdout.count(f"as in eager; {recordings} of 8 calls recorded") == 2, done.stdout
+
+
+@pytest.mark.slow
+def test_stored_traces_make_each_collective_once():
+    for recordings in (1, 0):
+        done = ranks.torchrun(ranks.HERE / "rank_with_a_cache.py", recordings)
+        assert done.returncode == 0, done.stderr[-4000:]
 
 
 @pytest.mark.gpu

@@ -207,7 +207,8 @@ def is_operator(obj: Any) -> bool:
 
 
 def is_builtin_operator(op: Any) -> bool:
-    return str(op).partition(".")[0] in ("aten", "prims")
+    namespace, name, *_ = str(op).split(".")
+    return namespace in ("aten", "prims") or distributed.is_functional_operator(namespace, name)
 
 
 def can_be_compiled(op: Any) -> bool:

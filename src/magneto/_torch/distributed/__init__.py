@@ -10,6 +10,15 @@ import torch
 NAMESPACES = frozenset(
     {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"}
 )
+# The functional ones that a graph can hold.
+_NAMES = """all_reduce all_reduce_coalesced all_gather_into_tensor all_gather_into_tensor_coalesced
+    reduce_scatter_tensor reduce_scatter_tensor_coalesced all_to_all_single broadcast"""
+COLLECTIVE_NAMES = _NAMES.split()
+WAIT_NAMES = ["wait_tensor", "wait_tensors"]
+
+
+def is_functional_operator(namespace: str, name: str) -> bool:
+    return namespace.startswith("_c10d_functional") and name in COLLECTIVE_NAMES + WAIT_NAMES
 
 
 def is_initialized() -> bool:

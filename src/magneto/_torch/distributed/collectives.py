@@ -13,24 +13,22 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
-from magneto._torch.distributed import NAMESPACES
+from magneto._torch.distributed import COLLECTIVE_NAMES, NAMESPACES, WAIT_NAMES
 
 operators = torch.ops._c10d_functional
 ASKS_IF_TRACED = functional._are_we_tracing  # if so, a collective waits and gives a plain tensor
 ASKS_FOR_SYMBOLS = symbolic_shapes.has_free_unbacked_symbols  # which no real tensor has
 PendingTensor = functional.AsyncCollectiveTensor
 
-_NAMES = """all_reduce all_reduce_coalesced all_gather_into_tensor all_gather_into_tensor_coalesced
-    reduce_scatter_tensor reduce_scatter_tensor_coalesced all_to_all_single broadcast"""
 
-
-def _forms(namespace: Any, names: str) -> list[Any]:
-    packets = [getattr(namespace, name) for name in names.split() if hasattr(namespace, name)]
+def _forms(namespace: Any, names: list[str]) -> list[Any]:
+    packets = [getattr(namespace, name) for name in names if hasattr(namespace, name)]
     return [*packets, *(packet.default for packet in packets)]
 
 
-COLLECTIVES = _forms(operators, _NAMES) + _forms(torch.ops._c10d_functional_autograd, _NAMES)
-WAITS = _forms(operators, "wait_tensor wait_tensors")
+COLLECTIVES = _forms(operators, COLLECTIVE_NAMES)
+COLLECTIVES += _forms(torch.ops._c10d_functional_autograd, COLLECTIVE_NAMES)
+WAITS = _forms(operators, WAIT_NAMES)
 REDUCTIONS = {
     getattr(dist.ReduceOp, name.upper()): name
     for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
