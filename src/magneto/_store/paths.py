@@ -123,6 +123,7 @@ def _guesses(obj: Any) -> Iterator[Path]:
                 yield from _dotted(module, obj.__qualname__)
                 yield from _dotted(module, obj.__name__)
                 yield from _dotted(module, obj.__qualname__, ("field", "__wrapped__"))
+                yield from _dotted(module, obj.__qualname__, ("field", "fget"))
     elif kind is fingerprints.CachedFunction:
         if is_known_package(home := obj.__module__):
             yield from _dotted(home, obj.__qualname__)
