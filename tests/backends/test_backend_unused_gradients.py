@@ -66,3 +66,19 @@ def test_only_the_weights_of_used_results_get_gradients(fn, dynamic, backend):
     for used in uses:
         assert_same(gradients(compiled, used), gradients(fn, used), loose=True)
     assert magneto.stats(compiled).graph_runs == len(uses) - 1
+
+
+def test_a_weight_that_only_feeds_a_written_input():
+    def fn(state, first, second):
+        state.add_(second.sin())
+        return first.sin().sum()
+
+    compiled = magneto.compile(fn, backend="aot_eager", fullgraph=True)
+    weights = [torch.nn.Parameter(torch.randn(3)) for _ in range(2)]
+    for _ in range(3):
+        loss = compiled(state := torch.zeros(3), *weights)
+        for root, used in ((loss, 0), (state.sum(), 1)):
+            found = torch.autograd.grad(root, weights, retain_graph=True, allow_unused=True)
+            assert_same(found[used], weights[used].detach().cos())
+            assert found[1 - used] is None
+    assert magneto.stats(compiled).graph_runs == 2

@@ -19,6 +19,7 @@ from typing import Any, SupportsIndex
 import torch
 
 from magneto._api.callables import unwrap_callable, wrap_function
+from magneto._api.entry_points import entry_points_of
 from magneto._api.request import Compilation, Request
 from magneto._api.stored import reduce_compiled
 from magneto._intrinsics import is_compiling
@@ -168,6 +169,7 @@ def _compiled_type(base: type) -> type:
         "__qualname__": base.__qualname__,
         "__doc__": base.__doc__,
         "_magneto_base": base,
+        **entry_points_of(base),
     }
     for owner in base.__mro__[:-1]:
         for name, member in vars(owner).items():

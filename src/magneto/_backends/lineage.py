@@ -12,8 +12,9 @@ from torch import Tensor
 
 from magneto._backends.inputs import GraphInput, require_grad
 from magneto._backends.isolation import isolated
+from magneto._backends.norm_statistics import positions_of_statistics
 from magneto._backends.variants import SavedGraph
-from magneto._torch import gradient_hooks
+from magneto._torch import backward, gradient_hooks
 from magneto._torch.autograd_nodes import Edge, edge_of
 from magneto._torch.storages import storage_id, view_base
 
@@ -42,8 +43,7 @@ def lineage_of(graph: SavedGraph, inputs: Sequence[GraphInput]) -> Lineage:
     has_hooks = gradient_hooks.are_in(graph.graph)
     results: Any = graph.graph.output_node().args[0]
     count = sum(getattr(result, "target", "detach") != "detach" for result in results)
-    writes = any(each.written and not each.is_leaf for each in inputs)
-    if count + writes < 2 and not has_hooks:
+    if count + _may_write_history(graph, inputs) < 2 and not has_hooks:
         return Lineage()
     from magneto._torch.aot import faked
 
@@ -60,9 +60,26 @@ def lineage_of(graph: SavedGraph, inputs: Sequence[GraphInput]) -> Lineage:
             "A graph does not run on fakes, so all its results count as linked.", exc_info=True
         )
         places = {node: place for place, node in enumerate(graph.graph.nodes)}
-        order = sorted(range(len(results)), key=lambda at: places.get(results[at], 0))
+        made = [at for at, each in enumerate(results) if getattr(each, "args", ())]
+        order = sorted(made, key=lambda at: places[results[at]])
         sources = {result: order[:place] for place, result in enumerate(order)}
         return Lineage(sources, loses_hooks=has_hooks)
+
+
+def _may_write_history(graph: SavedGraph, inputs: Sequence[GraphInput]) -> bool:
+    """Neither the statistics of batch norm nor the state of an optimiser get any."""
+    is_step = bool(graph.graph.find_nodes(op="call_function", target=backward.leaf_gradients))
+    statistics = positions_of_statistics(graph, inputs)
+    return any(
+        not each.is_leaf
+        or not (each.requires_grad or is_step or at in statistics or _is_integral(each.example))
+        for at, each in enumerate(inputs)
+        if each.written
+    )
+
+
+def _is_integral(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _read(
@@ -74,7 +91,8 @@ def _read(
     lineage, places = Lineage(), {id(arg): at for at, arg in enumerate(args)}
     bits = {edge: 1 << at for edge, at in ends.items()}
     edges = {at: edge_of(each) for at, each in enumerate(results) if _has_history(each)}
-    written = {at: edge_of(args[at]) for edge, at in ends.items() if edge_of(args[at]) != edge}
+    now = {at: edge_of(arg) for at, arg in enumerate(args) if _has_history(arg)}
+    written = {at: edge for at, edge in now.items() if edge not in ends}
     made: dict[Edge, int] = {}
     for at, edge in edges.items():
         if id(results[at]) not in places and made.setdefault(edge, at) != at:

@@ -12,14 +12,17 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from magneto._backends.attempt import Compiled
-from magneto._backends.inputs import GraphInput, placeholders
+from magneto._backends.inputs import GraphInput
+from magneto._backends.variants import SavedGraph
 from magneto._torch.autograd_state import set_versions, versions_of
 
 
-def positions_of_statistics(gm: GraphModule, inputs: Sequence[GraphInput]) -> list[int]:
+def positions_of_statistics(
+    gm: GraphModule | SavedGraph, inputs: Sequence[GraphInput]
+) -> list[int]:
     return [
         at
-        for at, node in enumerate(placeholders(gm))
+        for at, node in enumerate(gm.graph.find_nodes(op="placeholder"))
         if inputs[at].written and node.users and all(map(_is_batch_norm, node.users))
     ]
 

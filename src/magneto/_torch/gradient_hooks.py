@@ -1,8 +1,7 @@
 """Hooks on gradients inside a graph.
 
 A hook is never traced: it runs as Python when autograd reaches it, so nothing that it reads needs a
-guard. It rides on the storage of a token, which is a graph input. A compiler sees one opaque
-operator in the backward, which takes the token.
+guard. It rides on the storage of a token, which is a graph input.
 """
 
 from __future__ import annotations
@@ -16,17 +15,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import _C, Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils.hooks import BackwardHook
 
 from magneto._torch.autograd_nodes import Edge, edge_of, once
-from magneto._torch.custom_backward import new_token
 
 Gradients = Sequence[Tensor | None]
 # As on an autograd node: it takes what the node gives and what it got, and may replace the first.
 Hook = Callable[[Gradients, Gradients], Gradients | None]
 
+_OPERATORS = "magneto._torch.hook_operators"  # slow to import, as it defines an operator
 WRAP_FOR_MODULE_HOOKS = BackwardHook._apply_on_tensors
 
 
@@ -58,10 +55,24 @@ def _hook_of(token: Tensor) -> Hook | None:
     return storage.magneto_hook  # type: ignore[no-any-return]
 
 
+def run(token: Tensor, gradients: Gradients, incoming: Gradients) -> Gradients | None:
+    hook = _hook_of(token)
+    return None if hook is None else hook(gradients, incoming)
+
+
+def run_on_tensor(token: Tensor, gradient: Tensor | None, runner: Any = run) -> Tensor | None:
+    found: Gradients | None = runner(token, (gradient,), ())
+    return gradient if found is None else found[0]
+
+
+def are_in(graph: torch.fx.Graph) -> bool:
+    return any(getattr(node.target, "__module__", None) == _OPERATORS for node in graph.nodes)
+
+
 def stand_in(token: Tensor | None, memories: list[dict[Any, Any]]) -> Tensor:
     """A token with no hook, or one whose hook runs once for as long as there are `memories`."""
-    made = new_token()
-    entrust(made, None if token is None else once(partial(_run, token), memories))
+    made = torch.empty(1, dtype=torch.uint8, device="cpu")
+    entrust(made, None if token is None else once(partial(run, token), memories))
     return made
 
 
@@ -87,35 +98,6 @@ def _retain(held: Any, earlier: Tensor | None, token: Any, gradients: Any, incom
         tensor.grad = total.clone() if earlier is None else earlier + total
 
 
-# The functions that graphs call
-
-
-def hook_tensor(token: Tensor, tensor: Tensor) -> None:
-    _note(token, tensor, True)
-    tensor.register_hook(OwnHook(partial(run_on_tensor, token)))
-
-
-def retain_gradient(token: Tensor, tensor: Tensor) -> None:
-    if type(token) is Tensor:
-        tensor.retain_grad()
-    hook_tensor(token, tensor)
-
-
-def hook_together(token: Tensor, *tensors: Tensor) -> Any:
-    """Views of `tensors` from one node, as a module with backward hooks makes them."""
-    views = BackwardHookFunction.apply(*tensors)  # type: ignore[no-untyped-call]
-    tracked = [view for view in views if view.grad_fn is not None]
-    for view in tracked:
-        _note(token, view, False)
-    tracked[0].grad_fn.register_hook(partial(_run, token))
-    return views
-
-
-def are_in(graph: torch.fx.Graph) -> bool:
-    targets = hook_tensor, retain_gradient, hook_together
-    return any(graph.find_nodes(op="call_function", target=target) for target in targets)
-
-
 class Noted(NamedTuple):
     token: Tensor
     tensor: Tensor
@@ -136,64 +118,6 @@ def noting() -> Iterator[list[Noted]]:
         _noted.reset(before)
 
 
-def _note(token: Tensor, tensor: Tensor, is_on_tensor: bool) -> None:
+def note(token: Tensor, tensor: Tensor, is_on_tensor: bool) -> None:
     if (noted := _noted.get()) is not None:
         noted.append(Noted(token, tensor, edge_of(tensor), is_on_tensor))
-
-
-# The backward
-
-
-def run_on_tensor(token: Tensor, gradient: Tensor | None) -> Tensor | None:
-    found = _run(token, (gradient,), ())
-    return gradient if found is None else found[0]
-
-
-def _run(token: Tensor, gradients: Gradients, incoming: Gradients) -> Gradients | None:
-    if type(token) is Tensor and get_proxy_mode() is None:
-        hook = _hook_of(token)
-        return None if hook is None else hook(gradients, incoming)
-    if all(each is None for each in gradients):
-        return None
-    found = iter(torch.ops.magneto.run_hook(token, gradients, incoming))
-    return tuple(each if each is None else next(found) for each in gradients)
-
-
-def _opaque_hook(token: Tensor, gradients: Gradients, incoming: Gradients) -> list[Tensor]:
-    # The compiled backward uses its buffers again, and a hook may keep what it sees or gives.
-    copies = {id(each): each.clone() for each in (*gradients, *incoming) if each is not None}
-    given, seen = (tuple(copies.get(id(each)) for each in part) for part in (gradients, incoming))
-    # An operator runs below autograd, and a hook may use autograd itself.
-    with (
-        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, False),
-        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False),
-        torch.no_grad(),
-    ):
-        found = _run(token, given, seen)
-    pairs = zip(given, given if found is None else found, strict=True)
-    return [_checked_copy(new, old) for old, new in pairs if old is not None]
-
-
-def _checked_copy(new: Tensor | None, old: Tensor) -> Tensor:
-    if new is None:
-        return old.new_zeros(old.shape)
-    if not isinstance(new, Tensor):
-        raise TypeError(f"expected Variable, but hook returned '{type(new).__name__}'")
-    if new.shape != old.shape:
-        raise RuntimeError("a hook has changed the size of value")
-    if (new.dtype, new.device.type) != (old.dtype, old.device.type):
-        raise RuntimeError(f"a hook has changed the type of value ({old.type()} to {new.type()})")
-    return old.new_empty(old.shape).copy_(new.detach())
-
-
-def _fresh_results(token: Tensor, gradients: Gradients, incoming: Gradients) -> list[Tensor]:
-    return [each.new_empty(each.shape) for each in gradients if each is not None]
-
-
-_library = torch.library.Library("magneto", "FRAGMENT")
-_library.define(
-    "run_hook(Tensor token, Tensor?[] gradients, Tensor?[] incoming) -> Tensor[]",
-    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.needs_exact_strides),
-)
-_library.impl("run_hook", _opaque_hook, "CompositeExplicitAutograd")
-torch.library.register_fake("magneto::run_hook", _fresh_results, lib=_library)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from magneto._torch import custom_backward, gradient_hooks
+from magneto._torch import custom_backward, gradient_hooks, hook_operators
 
 
 class Handle(RemovableHandle):
@@ -27,7 +27,7 @@ class Handle(RemovableHandle):
 def register_hook(tensor: torch.Tensor, hook: Any) -> Handle:
     handle, token = Handle(hook), custom_backward.new_token()
     gradient_hooks.entrust(token, handle)
-    gradient_hooks.hook_tensor(token, tensor)
+    hook_operators.hook_tensor(token, tensor)
     return handle
 
 
@@ -44,7 +44,7 @@ def wrap_for_module_hooks(register: Any, values: tuple[Any, ...]) -> tuple[Any, 
     register(node)
     gradient_hooks.entrust(token, node.hook)
     wrapped = list(values)
-    views = gradient_hooks.hook_together(token, *[values[at] for at in places])
+    views = hook_operators.hook_together(token, *[values[at] for at in places])
     for at, view in zip(places, views, strict=True):
         wrapped[at] = view
     return tuple(wrapped) if type(values) is tuple else type(values)(*wrapped), places

@@ -2,49 +2,34 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
 
 from magneto._record import sequences, stops
-from magneto._record.polyfills import hooks as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import inputs, operations
 from magneto._record.tensors.gradients import has_inner_uses
-from magneto._record.values import NONE, Constant, Produced, Result, Value
-from magneto._torch import custom_backward, gradient_hooks, transforms
-from magneto._trace.graph import FIXED, FUNCTION, Node
+from magneto._record.values import Constant, Produced, Result, Value
+from magneto._torch import gradient_hooks, transforms
 
 
 @handles(torch.Tensor.register_hook)
 def _register_hook(r: Recorder, tensor: Value, /, hook: Value) -> Result:
     _check_own(r, tensor, torch.Tensor.register_hook)
-    return r.run(polyfills.register_hook, tensor, hook)
+    from magneto._record.tensors import hook_nodes
+
+    return hook_nodes.register_hook(r, tensor, hook)
 
 
 @handles(torch.Tensor.retain_grad)
 def _retain_grad(r: Recorder, tensor: Value, /) -> Value:
     _check_own(r, tensor, torch.Tensor.retain_grad)
-    if not tensor.real.retains_grad:
-        tensor.real.retain_grad()
-        token = r.call(Constant(custom_backward.new_token), [], {})
-        assert isinstance(token, Value)
-        r.effect(gradient_hooks.entrust_retention, token, tensor)
-        r.graph.has_hooks = True
-        # It follows the tensor through later writes, as a hook does not.
-        r.graph.last_changes[partial(_add_retention, token, tensor)] = None
-    return NONE
+    from magneto._record.tensors import hook_nodes  # slow, as it defines an operator
 
-
-def _add_retention(token: Value, tensor: Value, r: Recorder) -> None:
-    assert tensor.node is not None
-    operands = token.node, tensor.node
-    r.graph.nodes.append(
-        Node(FUNCTION, gradient_hooks.retain_gradient, operands, scope=tensor.node.scope)
-    )
+    return hook_nodes.retain_grad(r, tensor)
 
 
 @handles(torch.Tensor.register_post_accumulate_grad_hook)
@@ -58,7 +43,9 @@ def _wrap_for_module_hooks(r: Recorder, hooks: Value, register: Value, values: V
         items = sequences.values(r, values)
         given = [inputs.inspect(r, v) for v in items if issubclass(r.type_of(v), torch.Tensor)]
         if all(map(_is_plain, given)) and any(each.real.requires_grad for each in given):
-            return r.run(polyfills.wrap_for_module_hooks, register, values)
+            from magneto._record.tensors import hook_nodes
+
+            return hook_nodes.wrap_for_module_hooks(r, register, values)
     return r.enter(Constant(gradient_hooks.WRAP_FOR_MODULE_HOOKS), [hooks, register, values], {})
 
 
@@ -79,24 +66,3 @@ def _takes_hooks(r: Recorder) -> bool:
 
 def _is_plain(tensor: Value) -> bool:
     return type(tensor.real) in operations.PLAIN_TENSORS and not transforms.is_wrapped(tensor.real)
-
-
-@handles(gradient_hooks.entrust)
-def _entrust(r: Recorder, token: Value, hook: Value, /) -> Value:
-    gradient_hooks.entrust(token.real, hook.real)
-    r.effect(gradient_hooks.entrust, token, hook)
-    r.graph.has_hooks = True
-    return NONE
-
-
-@handles(gradient_hooks.hook_tensor)
-def _hook_tensor(r: Recorder, token: Value, tensor: Value, /) -> Value:
-    gradient_hooks.hook_tensor(token.real, tensor.real)
-    r.graph.add(r, FUNCTION, gradient_hooks.hook_tensor, (token.node, tensor.node), {}, FIXED)
-    return NONE
-
-
-@handles(gradient_hooks.hook_together)
-def _hook_together(r: Recorder, /, *args: Value) -> Value:
-    hook = gradient_hooks.hook_together
-    return operations.record(r, FUNCTION, hook, hook, hook.__name__, list(args), {})
