@@ -182,7 +182,7 @@ class DetachedInPlace(nn.Module):
         return (weight * x).sum(), torch.zeros_like(x).detach_()
 
 
-@case(breaks="retain_grad")
+@case()
 class GraphInspection(nn.Module):
     def forward(self, x):
         y = x * 2

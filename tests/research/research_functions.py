@@ -313,7 +313,7 @@ class DetachedEstimator(WithLinear):
         return (hard.view(*y.size()) - y).detach() + y
 
 
-@case(breaks="register_hook")
+@case()
 class ReversalByHook(WithLinear):
     def forward(self, x):
         y = self.fc(x) * 1.0
