@@ -18,7 +18,7 @@ from magneto._backends.attempt import Compiled
 from magneto._backends.variants import MAX_VARIANTS
 from magneto._runtime.buckets.cutting import Piece, new_input
 from magneto._torch import history, tensors
-from magneto._torch.autograd_state import compiled_backward_node, versions_of
+from magneto._torch.autograd_state import versions_of
 from magneto._torch.distributed.data_parallel import Buckets
 from magneto._trace.graph import BY_INPUT_SIZES, FIXED, Graph, Node
 
@@ -146,10 +146,7 @@ class _Stage:
     def run(self, args: list[Any]) -> Sequence[Any]:
         key = self._key(args, [args[at].requires_grad for at in self._crossing])
         compiled = self._variants.get(key) or self._variant_for(self._describe(args))
-        results = compiled(*args)
-        if (node := compiled_backward_node(results)) is not None:
-            node.register_hook(_nothing_from_nothing)
-        return results
+        return compiled(*args)
 
     def _key(self, args: list[Any], requires_grad: list[bool]) -> Hashable:
         layouts = [
@@ -211,8 +208,3 @@ def _tensors(values: list[Any]) -> list[torch.Tensor]:
 
 def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensors.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
-def _nothing_from_nothing(gradients: Sequence[Any], incoming: Sequence[Any]) -> Any:
-    """A later piece may pass on no gradient, and a compiled backward would make zeros of that."""
-    return (None,) * len(gradients) if all(each is None for each in incoming) else None
