@@ -17,6 +17,7 @@ from torch.utils.checkpoint import (
 )
 
 import magneto
+from magneto._tiers import Tiers
 from support import assert_same
 
 SLOW_BACKENDS = ["eager", pytest.param("aot_eager", marks=pytest.mark.slow), INDUCTOR]
@@ -60,6 +61,11 @@ def closing_over_a_result(x):
 def under_autocast(x):
     with torch.autocast("cpu", torch.bfloat16):
         return recomputed(lambda a: F.dropout(a.sin() @ torch.eye(8)), x).sum(dtype=torch.float32)
+
+
+def reentrant_under_autocast(x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return reentrant(BLOCK[0], x).float()
 
 
 def opening_autocast(x):
@@ -108,6 +114,7 @@ OTHERS = {
     "result_is_written": lambda x: recomputed(lambda a: a.sin() * 2, x).add_(1),
     "autocast": under_autocast,
     "autocast_inside": lambda x: recomputed(opening_autocast, x),
+    "reentrant_under_autocast": reentrant_under_autocast,
     "operator_list": lambda x: selectively(MATMULS, BLOCK[:3], x),
     "number": with_a_number,
     "mask": lambda x: recomputed(lambda a: a[a > 0].sin().sum(), x),
@@ -130,7 +137,7 @@ def test_forms_of_checkpoint(name, backend):
     check_training(OTHERS[name], PARAMETERS, backend, fullgraph=True)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
 @pytest.mark.parametrize("call", [recomputed, reentrant], ids=["recomputed", "reentrant"])
 def test_sizes_may_vary(call, backend):
     def function(x):
@@ -138,6 +145,37 @@ def test_sizes_may_vary(call, backend):
         return y.sum(0) / y.shape[0]
 
     check_training(function, PARAMETERS, backend, (4, 5, 6, 9), recordings=2, fullgraph=True)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_marked_sizes(backend):
+    def function(x):
+        return recomputed(torch.vmap(lambda row: row.outer(row).sin()), x).flatten(0, 1)
+
+    compiled = magneto.compile(function, backend=backend, fullgraph=True)
+    for size in (3, 4, 5):
+        x = torch.randn(size, 8, requires_grad=True)
+        magneto.mark_dynamic(x, 0)
+        got, want = (torch.autograd.grad(f(x).sum(), x) for f in (compiled, function))
+        assert_same(got, want)
+    assert magneto.stats(compiled).graph_runs == 2
+
+
+def test_a_checkpoint_that_the_loss_does_not_use_gives_no_gradients():
+    used, unused = nn.Linear(8, 8), nn.Linear(8, 8)
+    compiled = magneto.compile(lambda x: (used(x), recomputed(unused, x)), backend="aot_eager")
+    for x in torch.randn(2, 4, 8):
+        compiled(x)[0].sum().backward()
+    assert (unused.weight.grad, magneto.stats(compiled).graph_runs) == (None, 1)
+
+
+def test_known_difference_an_unused_result_of_a_checkpoint_gives_a_zero_gradient():
+    used, unused = nn.Linear(8, 8), nn.Linear(8, 8)
+    function = partial(recomputed, lambda x: (used(x), unused(x)))
+    compiled = magneto.compile(function, backend="aot_eager")
+    for x in torch.randn(2, 4, 8):
+        compiled(x)[0].sum().backward()
+    assert_same(unused.weight.grad, torch.zeros(8, 8))
 
 
 def stepping(function):
@@ -176,7 +214,11 @@ def deep_model(call):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("call", [recomputed, reentrant], ids=["recomputed", "reentrant"])
+@pytest.mark.parametrize(
+    "call",
+    [recomputed, pytest.param(reentrant, marks=pytest.mark.slow)],
+    ids=["recomputed", "reentrant"],
+)
 def test_only_the_inputs_of_blocks_are_kept(call, backend):
     x = torch.randn(ROWS, WIDTH, requires_grad=True)
     _, plain, _ = memory_of(lambda: deep_model(lambda block, x: block(x))(x))
@@ -188,7 +230,19 @@ def test_only_the_inputs_of_blocks_are_kept(call, backend):
     assert magneto.stats(compiled).graph_runs == 1
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+def test_tier_1_keeps_only_the_inputs_of_blocks(monkeypatch):
+    monkeypatch.delenv("MAGNETO_BACKGROUND")
+    monkeypatch.setattr(Tiers, "_request", lambda *args: None)  # so no kernels ever come
+    model, x = deep_model(recomputed), torch.randn(ROWS, WIDTH)
+    compiled = magneto.compile(model, fullgraph=True)
+    for _ in range(2):
+        assert_same(trained(compiled, [], x), trained(model, [], x))
+    x.requires_grad_()
+    assert memory_of(lambda: compiled(x))[1] < (BLOCKS + 1.5) * ACTIVATION
+    assert magneto.stats(compiled).graph_runs == 2
+
+
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
 def test_a_selective_checkpoint_keeps_what_its_policy_saves(backend):
     model = deep_model(partial(selectively, saving_matmuls))
     compiled = magneto.compile(model, backend=backend, fullgraph=True)

@@ -144,6 +144,18 @@ def test_a_transformed_function_is_compiled_directly(transform):
     check(transform(energy), torch.randn(2, 3), fullgraph=True)
 
 
+def test_a_transform_of_a_compiled_function():
+    inner = magneto.compile(energy, backend="eager")
+    check(vmap(inner), torch.randn(2, 3), fullgraph=True)
+    check(lambda x: grad(inner)(x), torch.randn(2, 3), fullgraph=True)
+
+
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
+@pytest.mark.parametrize("name", ["per_sample_gradients", "hessian", "jvp", "vjp"])
+def test_all_sizes_may_be_dynamic(name, backend):
+    check(COMMON[name], torch.randn(4, 3), backend=backend, fullgraph=True, dynamic=True)
+
+
 def test_a_transformed_function_that_is_returned_keeps_its_name():
     compiled = magneto.compile(lambda: vmap(layer), backend="eager", fullgraph=True)
     x = torch.randn(2, 3)
@@ -153,7 +165,7 @@ def test_a_transformed_function_that_is_returned_keeps_its_name():
     assert magneto.stats(compiled).recordings == 1
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SLOW_BACKENDS)
 @pytest.mark.parametrize(
     "function",
     [
