@@ -169,13 +169,13 @@ def test_a_checkpoint_that_the_loss_does_not_use_gives_no_gradients():
     assert (unused.weight.grad, magneto.stats(compiled).graph_runs) == (None, 1)
 
 
-def test_known_difference_an_unused_result_of_a_checkpoint_gives_a_zero_gradient():
+def test_an_unused_result_of_a_checkpoint_gives_no_gradients():
     used, unused = nn.Linear(8, 8), nn.Linear(8, 8)
     function = partial(recomputed, lambda x: (used(x), unused(x)))
     compiled = magneto.compile(function, backend="aot_eager")
     for x in torch.randn(2, 4, 8):
         compiled(x)[0].sum().backward()
-    assert_same(unused.weight.grad, torch.zeros(8, 8))
+    assert (unused.weight.grad, magneto.stats(compiled).graph_runs) == (None, 1)
 
 
 def stepping(function):

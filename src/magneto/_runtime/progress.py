@@ -10,6 +10,7 @@ from magneto._interp.frames import Frame, Position
 from magneto._interp.handback import finish_frames, finish_top_frame
 from magneto._interp.standins import call_from, drop_hidden_entries
 from magneto._runtime.program import Program, Site
+from magneto._torch.autograd_state import saved_tensor_hooks_are_active
 from magneto._torch.tripwire import Tripwire
 from magneto._trace.segment import Arrival, Leave
 
@@ -123,6 +124,10 @@ class Progress:
         has_handler = any(p.routine.instructions[p.pc].handler for p in self.positions)
         if not has_handler or not isinstance(self.given, Exception):
             self.finish_natively(thrown=self.take_given())
+        if saved_tensor_hooks_are_active():
+            from magneto._torch import checkpoints
+
+            checkpoints.close_those_left_by(self.given)
         self.site, self.leave = self.program.site(self.positions, Arrival.EXCEPTION), None
 
     def raise_at_next_operation(self, error: BaseException) -> NoReturn:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -87,6 +89,16 @@ class Selection(tuple[Any, Any]):
         selection = super().__new__(cls, make(decide, allows_mutation))
         selection.saved = saved
         return selection
+
+
+def close_those_left_by(error: BaseException) -> None:
+    """Torch 2.11 leaves a checkpoint's hooks on while the error lives, and a segment holds it."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames):
+        if frame.f_globals is vars(torch_checkpoint):
+            for value in frame.f_locals.values():
+                if inspect.isgenerator(value):
+                    value.close()
 
 
 def is_overload(obj: Any) -> bool:
