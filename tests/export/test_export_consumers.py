@@ -43,8 +43,7 @@ def test_decompositions_can_preserve_a_composite_operator(exported):
     model, program = exported
     table = torch.export.default_decompositions()
     del table[aten.linear.default]
-    for each in (program, reloaded(program)):
-        lowered = each.run_decompositions(table)
+    for lowered in (first := program.run_decompositions(table), reloaded(first)):
         targets = {node.target for node in lowered.graph.nodes}
         assert aten.linear.default in targets
         assert aten.scaled_dot_product_attention.default not in targets

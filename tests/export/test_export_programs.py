@@ -283,3 +283,23 @@ def test_a_compiled_model_exports_as_the_plain_one():
 def test_bad_arguments(args, options, error, message):
     with pytest.raises(error, match=message):
         magneto.export(lambda x: x, args, **options)
+
+
+def test_no_gradient_flows_through_a_stretch_that_had_none():
+    class Clamped(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                self.weight.clamp_(-0.1, 0.1)
+                scale = (x @ self.weight).abs().sum() / x.shape[0]
+            with torch.autocast("cpu", torch.bfloat16):
+                half = (x @ self.weight).view(x.shape[0] * 2)
+            return super().forward(x) * scale, half.float()[: x.shape[0]]
+
+    model = Clamped(2, 2)
+    program = magneto.export(model, (torch.ones(3, 2),), dynamic_shapes=[{0: Dim("n")}])
+    seen = []
+    for module in (reloaded(program).module(), model):
+        results = module(x := torch.arange(8.0).view(4, 2).requires_grad_())
+        results[0].sum().backward()
+        seen.append((results, x.grad, module.weight.grad, module.weight.detach()))
+    assert_same(*seen)

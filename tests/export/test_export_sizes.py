@@ -41,6 +41,12 @@ def test_a_branch_for_size_one_refuses_it(load):
         module(torch.ones(1, 3))
 
 
+def test_that_refusal_outlives_a_file_and_a_decomposition():
+    program = magneto.export(lambda x: x * (len(x) == 1), *rows(4), dynamic_shapes=[{0: N}])
+    with pytest.raises(RuntimeError, match=r"x.shape\[0\] must be at least 2"):
+        reloaded(program).run_decompositions().module()(torch.ones(1, 3))
+
+
 def test_a_branch_for_an_empty_input_refuses_only_that():
     def function(x):
         return x.sum() if x.numel() > 0 else x.new_ones(())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -91,7 +92,20 @@ def _summary(value: Any) -> str:
     return "a tensor" if isinstance(value, torch.Tensor) else repr(value)
 
 
-def module_of(
+def with_checks(program: ExportedProgram, checks: InputChecks, result: Form) -> ExportedProgram:
+    checks.write_into(program)
+    vars(program)["module"] = partial(_module_of, program, checks, result)
+    vars(program)["run_decompositions"] = partial(_decomposed, program, checks, result)
+    return program
+
+
+def _decomposed(
+    program: ExportedProgram, checks: InputChecks, result: Form, /, *args: Any, **kwargs: Any
+) -> ExportedProgram:
+    return with_checks(ExportedProgram.run_decompositions(program, *args, **kwargs), checks, result)
+
+
+def _module_of(
     program: ExportedProgram, checks: InputChecks, result: Form, /, *args: Any, **kwargs: Any
 ) -> torch.fx.GraphModule:
     """In the process that exported it, the program takes and gives the model's own classes."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,13 +37,9 @@ def export(
         values, rules, prover = dims.traceable(rules, given), kept, Prover(captured, kept, leaves)
         program = _trace(captured, prover, call, values, rules)
     checks = checking.InputChecks(call, leaves, rules, prover.floors, program)
-    checks.write_into(program)
     for index, each in enumerate(examples):
         _check_is_served(checks, each, "the example" if index == 0 else f"examples[{index - 1}]")
-    vars(program)["module"] = functools.partial(
-        checking.module_of, program, checks, captured.result
-    )
-    return program
+    return checking.with_checks(program, checks, captured.result)
 
 
 def refuse_torchscript(function: Any) -> None:

@@ -10,12 +10,13 @@ from torch import fx
 
 from magneto._errors import ExportError
 from magneto._export import places
-from magneto._export.dims import Axis, Demand, Root, Rules
+from magneto._export.dims import SMALLEST_TRACED, Axis, Demand, Root, Rules
 from magneto._export.forms import Leaf
 from magneto._export.places import Line
+from magneto._export.running import Runner
 from magneto._export.translation import Captured, assume
-from magneto._torch import ambient, higher_order
 from magneto._torch import export_symbols as symbols
+from magneto._torch import tensors
 
 _BY_VALUES_REMEDY = (
     "Keep the decision in tensors, with torch.where or torch.cond, or state what always holds "
@@ -46,24 +47,9 @@ class _Assumed(NamedTuple):
     line: Line | None
 
 
-class _Interpreter(fx.Interpreter):
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is higher_order.cond:
-            args = _with_distinct_operands(*args)
-        elif target is ambient.enter_autocast:  # tracing would note the call, and not make it
-            return torch.autocast(*args).__enter__()
-        elif target is ambient.enter_inference_mode:  # which the format does not have
-            (block := torch.set_grad_enabled(not args[0])).__enter__()
-            return block
-        elif target is ambient.exit_autocast or target is ambient.exit_inference_mode:
-            return args[0].__exit__(None, None, None)
-        return super().call_function(target, args, kwargs)
-
-
-class Prover(_Interpreter):
+class Prover(Runner):
     def __init__(self, captured: Captured, rules: Rules, leaves: Sequence[Leaf]) -> None:
         super().__init__(captured.root, graph=captured.graph)
-        self.extra_traceback = False
         self.floors: dict[Axis, Floor] = {}
         self._rules, self._leaves = rules, leaves
         self._sizes: dict[Axis, Any] = {}
@@ -82,6 +68,7 @@ class Prover(_Interpreter):
             results = self.run(*values, enable_io_processing=False)
         self._find_floors()
         self._check_ranges()
+        self._assert_floors()
         return results
 
     def constants(self) -> list[Axis]:
@@ -209,6 +196,17 @@ class Prover(_Interpreter):
         spec = f"{_identifier(name)} = Dim({name!r}, {', '.join(bounds)})"
         return f"{name} to be {' and '.join(limits)}", spec
 
+    def _assert_floors(self) -> None:
+        """On a tensor, since any later tracing would drop it as true of every size."""
+        done = set()
+        for axis, least, line in self.floors.values():
+            size = self._sizes[axis]
+            if least == SMALLEST_TRACED and symbols.expression(size) not in done:
+                done.add(symbols.expression(size))
+                message = f"{axis.name(self._leaves)} must be at least {least}.\n{line or ''}"
+                holds = torch.scalar_tensor(size, dtype=torch.int64, device="cpu") >= least
+                tensors.assert_true(holds, message)
+
     def _find_floors(self) -> None:
         for axis, size in self._sizes.items():
             rule = self._rules[axis]
@@ -226,18 +224,6 @@ class Prover(_Interpreter):
             self.floors[axis] = (
                 Floor(axis, least, line) if least > declared else Floor(axis, declared, None)
             )
-
-
-def _with_distinct_operands(pred: Any, true: Any, false: Any, operands: Any) -> tuple[Any, ...]:
-    """torch names an arm's parameters after the operands, so two equal sizes would clash."""
-    keys = [(symbols.expression(e),) if isinstance(e, torch.SymInt) else id(e) for e in operands]
-    distinct = dict(zip(keys, operands, strict=True))
-    places = list(map(list(distinct).index, keys))
-
-    def spread(arm: fx.GraphModule) -> Any:
-        return lambda *given: _Interpreter(arm).run(*map(given.__getitem__, places))
-
-    return pred, spread(true), spread(false), tuple(distinct.values())
 
 
 def _identifier(name: str) -> str:
