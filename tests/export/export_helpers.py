@@ -22,13 +22,13 @@ def check_export(model, args, kwargs=None, others=(), **options):
     kwargs = kwargs or {}
     program = magneto.export(model, args, kwargs, **options)
     assert type(program) is torch.export.ExportedProgram
-    loaded = reloaded(program)
+    loaded = reloaded(program).module()
     for each in (args, *others):
         results = []
-        for run in (model, program.module(), loaded.module()):
+        for run in (copy.deepcopy(model), copy.deepcopy(program).module(), copy.deepcopy(loaded)):
             seed()
             with torch.no_grad():
-                results.append(copy.deepcopy(run)(*copy.deepcopy(each), **copy.deepcopy(kwargs)))
+                results.append(run(*copy.deepcopy(each), **copy.deepcopy(kwargs)))
         assert_same(results[1], results[0], loose=True)
         assert_same(*map(pytree.tree_leaves, (results[2], results[0])), loose=True)
     return program

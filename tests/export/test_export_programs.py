@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import math
 import random
 import re
 import time
@@ -303,3 +304,49 @@ def test_no_gradient_flows_through_a_stretch_that_had_none():
         results[0].sum().backward()
         seen.append((results, x.grad, module.weight.grad, module.weight.detach()))
     assert_same(*seen)
+
+
+def hooked_layer():
+    layer = nn.Linear(4, 4)
+    layer.register_forward_hook(lambda module, args, result: result * 2)
+    layer.register_full_backward_hook(lambda *args: None)
+    return layer
+
+
+def assigning(x):
+    y = x.clone()
+    y[:, 0], y[x[:, 1] > 0], y[-1] = 1, 0, x.shape[0]
+    return y, x.mul_(2)
+
+
+IDIOMS = {
+    "hooks": hooked_layer(),
+    "assignments": assigning,
+    "rounding": lambda x: x + math.ceil(len(x) / 2) + math.floor(len(x) * -0.3),
+    "lists": lambda x: (x.topk(2).indices[0].tolist(), x.max(0)),
+    "vmap": torch.vmap(lambda row: row @ row * row),
+    "strides": lambda x: x.as_strided((x.shape[0], 2), (x.stride(0), 2)),
+    "shapes": lambda x: torch.zeros(x.shape) + (x.shape[1:] == (4,)) + torch.tensor([len(x)]),
+    "spectral norm": nn.utils.spectral_norm(nn.Linear(4, 4)),
+}
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_idioms(name):
+    others = [(torch.randn(size, 4),) for size in (1, 10)]
+    check_export(IDIOMS[name], (torch.randn(3, 4),), others=others, dynamic_shapes=[{0: Dim("n")}])
+
+
+def test_floats_and_bools_load_as_tensors():
+    def function(x):
+        return len(x) > 2, x.sum().item(), len(x) / 2, len(x)
+
+    program = magneto.export(function, (torch.ones(3),), dynamic_shapes=[{0: Dim("n")}])
+    assert_same(program.module()(torch.ones(2)), (False, 2.0, 1.0, 2))
+    *tensors, size = reloaded(program).module()(torch.ones(2))
+    assert ([each.item() for each in tensors], size) == ([False, 2.0, 1.0], 2)
+
+
+def test_derivatives_are_refused():
+    with pytest.raises(ExportError, match="takes derivatives"):
+        magneto.export(torch.func.grad(lambda x: x.sin().sum()), (torch.ones(2),))

@@ -115,6 +115,8 @@ class Form:
         """An object of the original class, with these leaves. None of its own code runs."""
         if self.kind in (Kind.LEAF, Kind.OPAQUE):
             leaf = next(leaves)
+            if self.cls in (float, bool) and isinstance(leaf, torch.Tensor):
+                return leaf.item()
             return leaf if self.kind is Kind.LEAF else self.constant
         parts = {key: form.rebuilt(leaves) for key, form in self.parts.items()}
         if self.kind is Kind.MODULE:

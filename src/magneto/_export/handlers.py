@@ -11,10 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from magneto._export import polyfills
 from magneto._record import pure, sequences, stops, tables
+from magneto._record.polyfills.hooks import Handle
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import inputs, metadata
-from magneto._record.values import FALSE, TRUE, Drawn, Result, Value
-from magneto._torch import tensors
+from magneto._record.values import FALSE, NONE, TRUE, Constant, Drawn, Result, Value
+from magneto._torch import gradient_hooks, tensors
 from magneto._trace import steps
 from magneto._trace.graph import FIXED
 
@@ -48,6 +49,17 @@ def _custom_function(r: ExportRecorder, cls: Value, /, *args: Value, **kwargs: V
     takes_context = setup is None or r.is_object(setup, tensors.DEFAULT_SETUP_CONTEXT)
     given = sequences.new_tuple(args), tables.new_namespace(kwargs)
     return r.run(polyfills.forward_of, cls, TRUE if takes_context else FALSE, *given)
+
+
+@_handles(gradient_hooks.WRAP_FOR_MODULE_HOOKS)
+def _module_hooks(r: ExportRecorder, hooks: Value, register: Value, values: Value, /) -> Value:
+    """A program has no hooks on its gradients."""
+    return sequences.new_tuple((values, NONE))
+
+
+@_handles(torch.Tensor.register_hook, torch.Tensor.retain_grad)
+def _tensor_hook(r: ExportRecorder, tensor: Value, /, hook: Value | None = None) -> Result:
+    return r.call(Constant(Handle), [hook], {}) if hook else NONE
 
 
 @_handles(tensors.TensorBase.is_contiguous)

@@ -75,6 +75,14 @@ def _check_is_served(checks: checking.InputChecks, leaves: list[Leaf], name: str
         ) from None
 
 
+def _savable(result: Any) -> Any:
+    """torch cannot save a program that gives a float or a bool which is no constant."""
+    if isinstance(result, torch.SymFloat | torch.SymBool):
+        dtype = torch.bool if isinstance(result, torch.SymBool) else torch.float64
+        return torch.scalar_tensor(result, dtype=dtype, device="cpu")  # type: ignore[arg-type]
+    return result
+
+
 def _trace(
     captured: Captured, prover: Prover, call: Call, values: list[Any], rules: dims.Rules
 ) -> ExportedProgram:
@@ -85,7 +93,7 @@ def _trace(
     def forward(*args: Any, **kwargs: Any) -> Any:
         named = dict(zip(names, args, strict=False)) | kwargs
         leaves = export_programs.leaves_of([named[name] for name in plain.parts])
-        return captured.result.plain(iter(prover.prove(leaves)))
+        return captured.result.plain(map(_savable, prover.prove(leaves)))
 
     forward.__signature__ = call.signature()  # type: ignore[attr-defined]
     captured.root.forward = forward

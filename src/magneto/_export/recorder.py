@@ -76,6 +76,12 @@ class ExportRecorder(Recorder):
             position = self.graph.count_outside_subgraphs()
             self.assumptions.append(Assumption(self.checks[-1], position, place, is_asserted))
 
+    def presume(self, value: Value) -> Any:
+        first, real = len(self.assumptions), self.pin(value)
+        for index in range(first, len(self.assumptions)):
+            self.assumptions[index] = self.assumptions[index]._replace(is_asserted=True)
+        return real
+
     def effect(self, action: Any, *args: Value, result: Value | None = None) -> None:
         if action is effects.skip:
             raise Stop(stops.UNSUPPORTED, "taking items from an iterator that was made before")

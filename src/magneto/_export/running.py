@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from magneto._torch import ambient, export_symbols, higher_order
+from magneto._torch import ambient, export_symbols, higher_order, transforms
+
+_STEPS = transforms.OPENING | transforms.CLOSING | transforms.WRAPPING | transforms.UNWRAPPING
+_TRACEABLE = {id(own): torchs for own, torchs in _STEPS.items()}
 
 
 class Runner(fx.Interpreter):
@@ -51,7 +54,7 @@ class Runner(fx.Interpreter):
             return torch.autocast(*args).__enter__()
         elif target is ambient.exit_autocast:
             return args[0].__exit__(None, None, None)
-        return super().call_function(target, args, kwargs)
+        return super().call_function(_TRACEABLE.get(id(target), target), args, kwargs)
 
 
 # Each gives whether gradients are on afterwards. Entering gives what they were before.

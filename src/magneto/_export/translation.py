@@ -18,7 +18,7 @@ from magneto._export.state import Mirror, Replacement
 from magneto._record import stops
 from magneto._record.tensors import inputs
 from magneto._record.values import NUMBER_TYPES, Drawn, Input, Late, Value
-from magneto._torch import tensors
+from magneto._torch import tensors, transforms
 from magneto._trace import checks, effects, steps
 from magneto._trace.graph import (
     INPUT,
@@ -47,10 +47,11 @@ _SYMBOLIC |= {
     math.sqrt: torch.sym_sqrt,
     pow: operator.pow,
 }
-_SYMBOLIC |= {each: each for each in (math.floor, math.ceil, math.trunc, round)}
+_SYMBOLIC |= {each: each for each in (math.trunc, round)}
 _SYMBOLIC[operator.index] = operator.pos
 _TESTS = {bool: operator.ne, operator.truth: operator.ne, operator.not_: operator.eq}
 _COMPARING = {steps.SAME_VALUE: True, steps.EQUALS: True, steps.IS: True, steps.IS_NOT: False}
+_DIFFERENTIATING = (transforms.enter_grad, transforms.enter_jvp, transforms.enter_dual_level)
 _ASSERTIONS = (tensors.assert_true, tensors.assert_number)
 
 
@@ -88,6 +89,7 @@ class Translator:
         self._outside = {each.content.node: each for each in r.graph.outside_tensors}
         self._replaced: set[Input] = set()
         self._texts: list[Step] = []  # in the result, and made from sizes
+        self._ints: set[Any] = set()
         self._trace_of = stack_traces()
         self._line: Line | None = None
 
@@ -184,6 +186,9 @@ class Translator:
         kind, target = (
             (METHOD, "detach") if node.target is tensors.data_of else (node.kind, node.target)
         )
+        if any(target is each for each in _DIFFERENTIATING):
+            cause = "the call takes derivatives, and the program format has no operator for that"
+            raise places.refusal(cause, line, "Write the derivative out as a formula.")
         if any(target is each for each in _ASSERTIONS) and line:
             args = args[0], f"The exported code assumes otherwise of its values here:\n{line}"
         made = _typed(graph.create_node(kind, target, args, kwargs), node)
@@ -222,7 +227,9 @@ class Translator:
 
     def _step(self, step: Step) -> Any:
         if step not in self._made:
-            self._made[step] = self._compute(step)
+            self._made[step] = made = self._compute(step)
+            if type(self._r.reals[step]) is int:
+                self._ints.add(made)
         return self._made[step]
 
     def _compute(self, step: Step) -> Any:
@@ -241,12 +248,34 @@ class Translator:
         reals = [r.reals.get(each) if type(each) is Step else each for each in operands]
         if step.expression == steps.CALL and NUMBER_TYPES.issuperset(map(type, reals)):
             given = list(map(self._operand, operands))
+            if function in (math.floor, math.ceil):
+                return self._rounded(function is math.ceil, given[0])
             if function in _TESTS:
                 return self._number(_TESTS[function], given[0], type(reals[0])())
             if function in _SYMBOLIC and not step.keywords and len(given) <= 2:
                 return self._number(_SYMBOLIC[function], *given)
         self._fix_operands(step)
         return r.reals[step]
+
+    def _rounded(self, is_upward: bool, number: Any) -> Any:
+        """torch cannot save `floor` or `ceil`."""
+        if not isinstance(number, fx.Node):
+            return (math.ceil if is_upward else math.floor)(number)
+        make = self._number
+        if number.target is operator.truediv and all(
+            type(e) is int or e in self._ints for e in number.args
+        ):
+            top, bottom = number.args
+            quotient = make(
+                operator.floordiv, make(operator.neg, top) if is_upward else top, bottom
+            )
+            return make(operator.neg, quotient) if is_upward else quotient
+        if is_upward:
+            return make(operator.neg, self._rounded(False, make(operator.neg, number)))
+        whole = make(math.trunc, number)
+        return make(
+            operator.sub, whole, make(torch.sym_ite, make(operator.lt, number, whole), 1, 0)
+        )
 
     def _fix_operands(self, step: Step) -> None:
         for operand in step.args:

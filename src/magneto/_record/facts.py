@@ -203,6 +203,10 @@ class Facts:
         value.varies = False
         return real
 
+    def presume(self, value: Value) -> Any:
+        """Pins what the program did not ask about. An export may assert it of tensor values."""
+        return self.pin(value)
+
     def is_varying(self, value: Value) -> bool:
         """Whether to compute with it on replay, rather than to guard its value."""
         if value.varies or value.fixed:

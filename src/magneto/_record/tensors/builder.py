@@ -28,6 +28,7 @@ from magneto._trace.graph import (
     METHOD,
     Graph,
     Node,
+    Scope,
     map_nodes,
 )
 from magneto._trace.naming import is_attribute
@@ -106,13 +107,16 @@ class GraphBuilder:
     ) -> Node:
         if r.modes.switched:
             self._follow_modes(r)
-        scope = current_scope(r.frames, len(self.nodes))
+        scope = self._scope(r)
         node = Node(kind, target, tuple(args), kwargs, scope, variance)
         if r.frames:
             self.places[len(self.nodes)] = r.frames[-1].routine, r.frames[-1].pc
         self.nodes.append(node)
         r.budget.count_node()
         return node
+
+    def _scope(self, r: Recorder) -> Scope | None:
+        return current_scope(r.frames, len(self.nodes)) if r.frames else self.nodes[-1].scope
 
     def rebind(self, tensor: Value, node: Node) -> None:
         """An operation has given back its operand, which `node` stands for from now on."""
@@ -141,7 +145,7 @@ class GraphBuilder:
         self._switch(r, ambient.current()[:3])
 
     def _switch(self, r: Recorder, state: tuple[Any, ...]) -> None:
-        scope = current_scope(r.frames, len(self.nodes)) if r.frames else self.nodes[-1].scope
+        scope = self._scope(r)
 
         def call(target: Any, *args: Any) -> Node:
             self.nodes.append(Node(FUNCTION, target, args, scope=scope))
@@ -204,6 +208,15 @@ class GraphBuilder:
                     if value.birth < r.transaction.start and value.maker is tensors.TensorBase.item:
                         return self.add(r, FUNCTION, higher_order.number_in, args, {}, BY_VALUES)
                 return self.add(r, METHOD, value.maker.__name__, args, {}, BY_VALUES)
+            listed, index = value, tuple[int, ...]()
+            while listed.maker is operator.getitem and type(listed.args[0]) is Late:
+                listed, index = listed.args[0], (listed.args[1].real, *index)
+            if index and listed.maker is tensors.TensorBase.tolist and not r.transaction:
+                whole = listed.args[0]
+                part = self.add(r, FUNCTION, operator.getitem, (whole.node, index), {}, FIXED)
+                part.result = torch.Size(), whole.real.dtype, whole.real.device
+                self.last_fallible = len(self.nodes)
+                return self.add(r, METHOD, "item", (part,), {}, BY_VALUES)
             divides = _LATE_ARITHMETIC.get(value.maker) in (operator.mod, operator.floordiv)
             to_decimals = value.maker is round and len(value.args) > 1  # kernels round ties apart
             is_exact = not (to_decimals or (divides and _may_be_huge(value.args[0])))

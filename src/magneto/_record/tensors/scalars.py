@@ -50,6 +50,8 @@ def to_list(r: Recorder, tensor: Value) -> Value:
     shape = sizes.of(r, tensor)
     if tensor.real.numel() > limits.LISTED_ELEMENTS or tensor.real.is_complex():
         raise Stop(stops.TENSOR_VALUE, "tolist()")
+    for size in shape if r.hints.fullgraph else ():
+        r.pin(size)
     if not all(size.fixed for size in shape):
         raise Stop(stops.TENSOR_VALUE, "tolist()")
     copy = _snapshot(r, tensor)

@@ -82,7 +82,7 @@ def guard_result_structure(
     if squeezing:
         for size in [every[dim] for dim in dims] if chosen else every:
             if not domains.assume_not_one(r, size):
-                r.pin(r.compute(operator.eq, size, Constant(1)))
+                r.presume(r.compute(operator.eq, size, Constant(1)))
         return
     size = every[dims[0] if dims else 0]
     if unbinding:
