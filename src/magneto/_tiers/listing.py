@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from magneto._tiers.names import NotPortable, describe
+from magneto._torch.higher_order import as_subgraph
 from magneto._trace.graph import FUNCTION, METHOD, SUBGRAPH, Graph, Node, map_nodes
 
 _LITERALS = frozenset({type(None), bool, int, str})
@@ -83,7 +84,7 @@ class Listing:
         for target, *arguments, region in self.calls:
             kind = METHOD if type(target) is str else FUNCTION
             if type(target) is Listing:
-                children[name := f"subgraph_{len(children)}"] = target.to_fx()
+                children[name := f"subgraph_{len(children)}"] = as_subgraph(target.to_fx())
                 kind, target = SUBGRAPH, name
             args, kwargs = map_nodes(arguments, nodes.__getitem__, Ref)
             node = graph.create_node(kind, target, args, kwargs)
@@ -114,7 +115,9 @@ class Listing:
     def forward(self) -> Callable[..., Sequence[Any]]:
         namespace = dict(self._written.constants)
         # Operators look into the graphs that they are given.
-        namespace |= {name: each.to_fx() for name, each in self._written.subgraphs.items()}
+        namespace |= {
+            name: as_subgraph(each.to_fx()) for name, each in self._written.subgraphs.items()
+        }
         exec(compile(self._written.source, "<magneto graph>", "exec"), namespace)
         function: Callable[..., Sequence[Any]] = namespace.pop("forward")
         return function

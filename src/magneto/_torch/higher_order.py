@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 __all__ = ["cond", "tree_flatten", "tree_unflatten", "while_loop"]
 
 PACKAGE = "torch._higher_order_ops."
+with torch._C.DisableTorchFunction():
+    _ANY_TENSOR = torch.empty(0, device="cpu")
 
 
 def is_operator(obj: Any) -> bool:
@@ -70,3 +72,11 @@ def contiguous_gradients() -> Iterator[None]:
 def _laid_out(gradient: Any) -> Any:
     is_tensor = isinstance(gradient, torch.Tensor)
     return gradient.clone(memory_format=torch.contiguous_format) if is_tensor else gradient
+
+
+def as_subgraph(gm: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Torch 2.11 learns that a loop's results are tensors from examples that Dynamo leaves."""
+    if not hasattr(sys.modules[type(while_loop).__module__], "get_graph_output_example_values"):
+        for node in gm.graph.output_node().all_input_nodes:
+            node.meta.setdefault("example_value", _ANY_TENSOR)
+    return gm

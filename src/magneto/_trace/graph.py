@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from magneto._collector import collecting_seldom
+from magneto._torch.higher_order import as_subgraph
 from magneto._trace.naming import describe
 from magneto._trace.steps import Step, Weak
 
@@ -132,7 +133,7 @@ class Graph:
         for node, region in zip(self.nodes, self.regions(), strict=True):
             target = node.target
             if node.kind == SUBGRAPH:
-                children[target := f"subgraph_{len(children)}"] = node.target.to_fx()
+                children[target := f"subgraph_{len(children)}"] = as_subgraph(node.target.to_fx())
             made[node] = call = graph.create_node(node.kind, target, name=names.get(target))
             names.setdefault(target, call.name)
             # Given to `create_node`, the arguments would be searched for symbolic numbers.

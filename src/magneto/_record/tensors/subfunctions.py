@@ -187,7 +187,9 @@ def run(r: Recorder, operator: Any, args: Sequence[Any], operands: dict[Node, Va
     """What the operator gives. `operands` has the value of each node in `args`."""
 
     def real(node: Node) -> Any:
-        return node.target.to_fx() if node.kind == SUBGRAPH else operands[node].real
+        if node.kind == SUBGRAPH:
+            return higher_order.as_subgraph(node.target.to_fx())
+        return operands[node].real
 
     assert r.transaction is not None
     r.transaction.operands.update(operands)
