@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.fx import GraphModule, Node
 
-from magneto._backends import floats
 from magneto._backends.attempt import Compiled
 from magneto._backends.inputs import GraphInput
 from magneto._backends.variants import SavedGraph
@@ -40,6 +39,8 @@ def with_floats_as_tensors(gm: GraphModule, inputs: Sequence[GraphInput]) -> Gra
 
 
 def _restate_floats(gm: GraphModule, inputs: Sequence[GraphInput]) -> None:
+    from magneto._backends import floats  # slow to import
+
     graph = gm.graph
     carriers = {n: n.args[0] for n in graph.nodes if n.target is higher_order.float_in}
     for number in carriers:
