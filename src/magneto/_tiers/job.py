@@ -80,9 +80,13 @@ class Job:
         return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()
 
     @property
+    def is_whole_step(self) -> bool:
+        return any(call.target is backward.leaf_gradients for call in self.listing.calls)
+
+    @property
     def may_train(self) -> bool:
         """Whether a backward pass is likely to follow the graph. A whole step holds its own."""
-        if any(call.target is backward.leaf_gradients for call in self.listing.calls):
+        if self.is_whole_step:
             return False
         switches_grad = self.listing.calls_with(ambient.set_grad_enabled, True)
         leaves_inference = self.listing.calls_with(ambient.enter_inference_mode, False)

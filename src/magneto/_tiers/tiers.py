@@ -248,7 +248,9 @@ class Tiers:
     def _add_kernels(self, job: Job, loaded: Compiled, conditions: list[str]) -> None:
         kernels, name = self._replaying(loaded), f"{job.key} {conditions}"
         # A clock around the forward pass says nothing of the backward one.
-        if self._blocks or job.may_train or shelf.is_proven(name):
+        # On a GPU, a whole step on eager kernels cannot be replayed for new learning rates.
+        is_clear = job.may_train or (job.is_whole_step and self._on_gpu)
+        if self._blocks or is_clear or shelf.is_proven(name):
             self._recorded = None  # and with it the memory of its CUDA graphs
         else:
             sizes = [at for at, each in enumerate(job.inputs) if type(each.example) is int]
