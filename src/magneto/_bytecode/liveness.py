@@ -22,6 +22,11 @@ def live_after(routine: Routine, pc: int) -> frozenset[int]:
     return routine.live_slots[pc]
 
 
+def is_loaded_after(routine: Routine, pc: int, slot: int) -> bool:
+    """Unlike `live_after`, this does not count what a closure made earlier may read."""
+    return bool(_live_masks(routine)[pc] >> slot & 1)
+
+
 def is_protected(routine: Routine, pc: int) -> bool:
     """Whether a generator suspended at `pc` is inside a `try` or a `with` of its own."""
     handler = routine.instructions[pc].handler

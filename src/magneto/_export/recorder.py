@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from magneto._export import native_calls
+from magneto._export.branches import conditions
+from magneto._export.branches.aliases import Aliases
+from magneto._export.branches.forking import Forks
 from magneto._export.handlers import HANDLERS
 from magneto._export.journal import Journal
 from magneto._interp.standins import Place
@@ -45,6 +49,7 @@ class ExportRecorder(Recorder):
         self.reals: dict[Step, Any] = {}
         self.int_inputs: dict[Step, tuple[int, Any]] = {}
         self.assumptions: list[Assumption] = []
+        self.forks, self.aliases = Forks(), Aliases(self)
         self._dynamic_ints = dynamic_ints
         self._symbolic: set[Step] = set()
 
@@ -85,9 +90,18 @@ class ExportRecorder(Recorder):
     def effect(self, action: Any, *args: Value, result: Value | None = None) -> None:
         if action is effects.skip:
             raise Stop(stops.UNSUPPORTED, "taking items from an iterator that was made before")
+        self.aliases.check_effect(args)
         super().effect(action, *args, result=result)
         if action is type.__setattr__:
             self.journal.note_class(args[0].real, args[1].real)
+
+    def before_write(self, birth: int) -> None:
+        super().before_write(birth)
+        self.aliases.check_change(birth)
+
+    def is_same(self, left: Value, right: Value) -> bool:
+        self.aliases.check_identity(left, right)
+        return super().is_same(left, right)
 
     def before_field_write(self, obj: Value, owner: type, name: str) -> None:
         super().before_field_write(obj, owner, name)
@@ -100,6 +114,8 @@ class ExportRecorder(Recorder):
         return super().own(value)
 
     def apply(self, function: Callable[..., Any], args: list[Value]) -> Result:
+        if function is operator.truth and (found := conditions.test(self, args[0])):
+            return found
         try:
             return super().apply(function, args)
         except Stop as stop:
@@ -109,6 +125,8 @@ class ExportRecorder(Recorder):
         if handler := HANDLERS.get(id(callee.real)):
             if (found := handler(self, *args, **kwargs)) is not None:
                 return found  # type: ignore[no-any-return]
+        if len(args) == 1 and (found := conditions.answer(self, callee.real, args[0])):
+            return found
         try:
             return super().call(callee, args, kwargs)
         except Stop as stop:

@@ -49,6 +49,11 @@ class Frame(Generic[V]):
     def flatten(self) -> list[V]:
         return [self.function, self.generator, self.handled, *self.locals, *self.stack]
 
+    def copy(self) -> Frame[V]:
+        twin = Frame.unflatten(self.routine, self.pc, self.flatten())
+        twin.note = self.note
+        return twin
+
     @staticmethod
     def unflatten(routine: Routine, pc: int, slots: Sequence[V]) -> Frame[V]:
         first_operand = FIRST_LOCAL + len(routine.slot_names)

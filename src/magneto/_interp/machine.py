@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, Protocol
 
 from magneto._bytecode import instructions as ops
@@ -27,6 +27,10 @@ class Escaped(Exception):
 
 class HandBack(Exception):
     """Only CPython can run the top frame from its current instruction."""
+
+
+class Moved(Exception):
+    """In place of a result, the domain has put the top frame at a later instruction."""
 
 
 class Domain(Protocol[V]):
@@ -74,10 +78,15 @@ class Machine(Generic[V]):
             self.advance()
         return self.result
 
-    def advance(self, to_boundary: bool = False) -> None:
-        """Runs the top frame until it calls, returns or raises, or CPython could take it over."""
+    def advance(self, to_boundary: bool = False, until: Collection[int] = ()) -> None:
+        """Runs the top frame until it calls, returns or raises.
+
+        It pauses at the instructions in `until` and, if asked, where CPython could take it over.
+        """
         try:
-            self._execute(self.frames[-1], to_boundary)
+            self._execute(self.frames[-1], to_boundary, until)
+            return
+        except Moved:
             return
         except Raised as raised:
             exception = raised.exception
@@ -139,14 +148,14 @@ class Machine(Generic[V]):
         del stack[first:]
         return operation  # type: ignore[no-any-return]
 
-    def _execute(self, frame: Frame[V], to_boundary: bool) -> None:
-        domain = self.domain
+    def _execute(self, frame: Frame[V], to_boundary: bool, until: Collection[int]) -> None:
+        domain, pauses = self.domain, to_boundary or bool(until)
         instructions, stack, slots = frame.routine.instructions, frame.stack, frame.locals
         pc = frame.pc
         while True:
             frame.pc = pc
             op, arg, _, _, offset = instructions[pc]
-            if to_boundary and offset is not None:
+            if pauses and (pc in until or (to_boundary and offset is not None)):
                 return
             if op == ops.LOAD:
                 if slots[arg] is NULL:

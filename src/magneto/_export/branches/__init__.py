@@ -1,0 +1,1 @@
+"""Turns a Python branch on tensor values into a `cond`."""
