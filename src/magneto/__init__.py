@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from magneto._api.compiling import compile
 from magneto._api.control import reset, stats, wait
-from magneto._api.exporting import export
+from magneto._api.exporting import capture, export
 from magneto._api.marks import mark_dynamic, mark_static, mark_static_address, maybe_mark_dynamic
 from magneto._api.packs import load_cache, pack_cache
 from magneto._api.regions import nested_compile_region
@@ -23,6 +23,7 @@ __all__ = [
     "MagnetoWarning",
     "ShapeMarkError",
     "Stats",
+    "capture",
     "compile",
     "export",
     "graph_break",
@@ -36,6 +37,7 @@ __all__ = [
     "maybe_mark_dynamic",
     "nested_compile_region",
     "pack_cache",
+    "passes",
     "register_backend",
     "reset",
     "stats",
@@ -43,12 +45,17 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from magneto import passes
     from magneto._backends import list_backends, lookup_backend, register_backend
     from magneto._stats import Stats
 else:
     # These names need torch, which `import magneto` alone does not load.
 
     def __getattr__(name: str) -> object:
+        if name == "passes":
+            import importlib
+
+            return importlib.import_module("magneto.passes")
         if name == "Stats":
             from magneto._stats import Stats
 

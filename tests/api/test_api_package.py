@@ -3,9 +3,9 @@
 import magneto
 from support import run_python
 
-PUBLIC = """GraphBreakError MagnetoWarning ShapeMarkError Stats compile graph_break
-    is_compiling list_backends load_cache lookup_backend mark_dynamic mark_static
-    mark_static_address maybe_mark_dynamic nested_compile_region pack_cache
+PUBLIC = """ExportError GraphBreakError MagnetoWarning ShapeMarkError Stats capture compile export
+    graph_break is_compiling list_backends load_cache lookup_backend mark_dynamic mark_static
+    mark_static_address maybe_mark_dynamic nested_compile_region pack_cache passes
     register_backend reset stats wait""".split()
 
 

@@ -1,0 +1,1 @@
+"""`magneto.capture`: a recording as a GraphModule that takes the same arguments."""

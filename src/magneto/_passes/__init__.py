@@ -1,0 +1,1 @@
+"""What `magneto.passes` offers."""
