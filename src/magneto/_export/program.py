@@ -10,6 +10,7 @@ from torch.export import Dim, ExportedProgram
 
 from magneto._errors import ExportError
 from magneto._export import checking, dims, recording
+from magneto._export.branches import literals
 from magneto._export.calls import Call
 from magneto._export.forms import Form, Leaf
 from magneto._export.proving import Prover
@@ -104,5 +105,6 @@ def _trace(
         )
     spec = call.form.plain(iter(specs)) if rules else None
     program = export_programs.trace(captured.root, *call.plain(values), spec)
+    literals.spell_out(program.graph_module)
     export_programs.name_root(program, captured.model_class)
     return program
