@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import magneto
 from support import assert_same
@@ -176,9 +177,26 @@ def test_meta_and_fake_examples(level):
         assert_same(gm(x := torch.randn(5, 2)), f(x))
 
 
+def test_the_module_can_be_traced_again():
+    gm, _ = magneto.capture(lambda x: x.view(x.shape[0], -1))(torch.randn(2, 3, 4))
+    traced = make_fx(gm, tracing_mode="symbolic")(torch.randn(2, 3, 4))
+    for module in (traced, fx.symbolic_trace(gm)):
+        assert_same(module(x := torch.randn(5, 2, 3)), x.flatten(1))
+
+
 def test_repeated_inputs():
     a, b = torch.randn(2, 3)
     assert_same(magneto.capture(lambda x, y: x - y)(a, a).graph_module(a, b), a - b)
+
+
+def test_identity_of_inputs_is_guarded():
+    f = lambda x, y: x * 2 if x is y else x - y
+    a, b = torch.randn(2, 3)
+    for example, other in (((a, a), (a, b)), ((a, b), (a, a))):
+        gm, _ = magneto.capture(f)(*example)
+        assert_same(gm(*example), f(*example))
+        with pytest.raises(ValueError, match="the very tensor"):
+            gm(*other)
 
 
 @pytest.mark.parametrize(

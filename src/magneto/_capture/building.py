@@ -113,7 +113,6 @@ def _record(
         return [values[merged.get(index, index)] for index in range(len(values))]
 
     captured = recording.capture(function, call, copies(), rules)
-    vars(captured).setdefault("compared", set())
     if any(given[a] is given[b] for a, b in captured.compared):
         firsts = {id(value): index for index, value in reversed(list(enumerate(given)))}
         merged = {at: firsts[id(e)] for at, e in enumerate(given) if isinstance(e, torch.Tensor)}

@@ -181,7 +181,7 @@ def violation(rules: Rules, leaves: Sequence[Leaf]) -> tuple[str, str, str] | No
     values, seen = [leaf.value for leaf in leaves], dict[Root, tuple[Axis, int]]()
     for axis, rule in rules.items():
         size, root, name = axis.size(values), rule.root, axis.name(leaves)
-        value, excess = divmod(size - rule.offset, rule.scale)
+        value, excess = (size - rule.offset) // rule.scale, (size - rule.offset) % rule.scale
         first, expected = seen.setdefault(root, (axis, value))
         if first != axis and (excess or value != expected):
             cause = f"as {first.name(leaves)} is {first.size(values)}"

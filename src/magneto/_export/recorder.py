@@ -50,6 +50,7 @@ class ExportRecorder(Recorder):
         self.int_inputs: dict[Step, tuple[int, Any]] = {}
         self.assumptions: list[Assumption] = []
         self.forks, self.aliases = Forks(), Aliases(self)
+        self.compared: set[tuple[int, int]] = set()  # the ids of objects that `is` told apart
         self._dynamic_ints = dynamic_ints
         self._symbolic: set[Step] = set()
 
@@ -101,6 +102,8 @@ class ExportRecorder(Recorder):
 
     def is_same(self, left: Value, right: Value) -> bool:
         self.aliases.check_identity(left, right)
+        if left.real is not right.real:
+            self.compared.add((id(left.real), id(right.real)))
         return super().is_same(left, right)
 
     def before_field_write(self, obj: Value, owner: type, name: str) -> None:

@@ -69,6 +69,7 @@ class Captured:
     root: torch.nn.Module  # what its `get_attr` nodes name
     result: Form
     model_class: type | None
+    compared: set[tuple[int, int]]  # the pairs of leaves that `is` told apart
 
 
 class Translator:
@@ -113,9 +114,10 @@ class Translator:
         found = [self._operand(each) for each in outputs]
         self._graph.output(tuple(self._update_buffers(updates, found)))
         model = self._mirror.original
-        return Captured(
-            self._graph, self._mirror.root, form, None if model is None else model.__class__
-        )
+        at = self._leaves
+        compared = {(at[a], at[b]) for a, b in r.compared if a in at and b in at}
+        cls = None if model is None else model.__class__
+        return Captured(self._graph, self._mirror.root, form, cls, compared)
 
     def _result(self, value: Value) -> Any:
         if _is_tensor(value.real):
