@@ -25,10 +25,11 @@ def count_conds(program):
 
 
 def assert_like_eager(model, program, inputs):
+    runs = program.module(), copy.deepcopy(model)
     for x in inputs:
         outcomes = []
-        for run in (program.module(), model):
-            run, given = copy.deepcopy(run), x.clone()
+        for run in runs:
+            given = x.clone()
             with torch.no_grad():
                 result = run(given)
             if dataclasses.is_dataclass(result):
@@ -41,9 +42,10 @@ def assert_like_eager(model, program, inputs):
 def check(model, conds, inputs=INPUTS, decomposes=True, **options):
     program = magneto.export(model, (inputs[0],), **options)
     assert count_conds(program) == conds
-    assert_like_eager(model, reloaded(program), inputs)
+    loaded = reloaded(program)
+    assert_like_eager(model, loaded, inputs)
     if decomposes:
-        assert_like_eager(model, program.run_decompositions({}), inputs)
+        assert_like_eager(model, reloaded(program.run_decompositions({})), inputs)
     return program
 
 
@@ -173,6 +175,17 @@ def written_later(x):
     return y
 
 
+def literal_tensors(x):
+    if x.sum() > 0:
+        x = x[[1, 0]] * torch.tensor([[1.0, 2.0, 3.0]])
+        x[0] = 5
+    return x
+
+
+def by_builtins(x):
+    return max(x.sum(), x.mean())
+
+
 def caught(x):
     try:
         if x.sum() > 0:
@@ -201,6 +214,7 @@ def caught(x):
         (leaving_no_grad, 1),
         (in_place, 1),
         (written_later, 1),
+        (by_builtins, 1),
         (caught, 1),
     ],
 )
@@ -236,7 +250,9 @@ def test_a_model_without_values_has_both_arms(place):
         def forward(self, x):
             if x.isnan().any():
                 raise ValueError
-            return super().forward(x if x.max().item() < 5 else x / 2)
+            if x.max().item() >= 5:
+                x = x / 2
+            return super().forward(x + 1)
 
     with place():
         model, x = Checked(), torch.ones(2, 3)
@@ -407,3 +423,22 @@ def test_an_error_that_a_caller_catches_is_no_assertion():
 def test_compile_still_breaks_at_the_branch():
     with pytest.raises(magneto.GraphBreakError, match="the truth of a tensor"):
         magneto.compile(chain, backend="eager", fullgraph=True)(BASE)
+
+
+def test_a_loop_that_breaks_between_layers_keeps_its_gradients():
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(3))
+
+        def forward(self, x):
+            for layer in self.layers:
+                if x.abs().sum() > 10:
+                    break
+                x = layer(x)
+            return x
+
+    model = Stack()
+    module = check(model, 3, decomposes=False).module()
+    x = BASE.clone().requires_grad_()
+    assert_same(*(torch.autograd.grad(run(x).sum(), x) for run in (module, model)), loose=True)
