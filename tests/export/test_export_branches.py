@@ -214,6 +214,7 @@ def caught(x):
         (leaving_no_grad, 1),
         (in_place, 1),
         (written_later, 1),
+        (literal_tensors, 1),
         (by_builtins, 1),
         (caught, 1),
     ],

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from magneto._torch import ambient, export_symbols, higher_order, transforms
+from magneto._torch import ambient, export_conds, export_symbols, higher_order, transforms
 
 _STEPS = transforms.OPENING | transforms.CLOSING | transforms.WRAPPING | transforms.UNWRAPPING
 _TRACEABLE = {id(own): torchs for own, torchs in _STEPS.items()}
@@ -49,10 +49,10 @@ class Runner(fx.Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is higher_order.cond:
-            args = _with_distinct_operands(*args)
-        elif target is ambient.enter_autocast:  # tracing would note the call, and not make it
+            return export_conds.trace(*_with_distinct_operands(*args))
+        if target is ambient.enter_autocast:  # tracing would note the call, and not make it
             return torch.autocast(*args).__enter__()
-        elif target is ambient.exit_autocast:
+        if target is ambient.exit_autocast:
             return args[0].__exit__(None, None, None)
         return super().call_function(_TRACEABLE.get(id(target), target), args, kwargs)
 
