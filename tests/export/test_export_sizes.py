@@ -209,3 +209,25 @@ def test_a_decision_by_such_a_size_is_not_frozen():
 def test_a_bad_spec_is_explained(shapes, message):
     with pytest.raises(ExportError, match=message):
         magneto.export(lambda x: x + 1, *rows(4), dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize("rows_taken", [1, 2])
+def test_a_size_that_is_inferred_only_for_larger_inputs(rows_taken):
+    def function(x):
+        head = x[:rows_taken]
+        return head.sum(0) + head.shape[0]
+
+    program = check_export(function, *rows(4), others=rows(rows_taken, 7), dynamic_shapes=[{0: N}])
+    with pytest.raises(ValueError, match=f"expected at least {rows_taken}"):
+        program.module()(torch.ones(rows_taken - 1, 3))
+
+
+def test_a_stated_fact_about_such_a_size_is_checked():
+    def function(x):
+        chosen = x[x > 0]
+        torch._check(chosen.shape[0] > 1)
+        return chosen[1] if chosen.shape[0] > 1 else x.sum()
+
+    program = check_export(function, (torch.ones(3),), others=[(torch.arange(3.0),)])
+    with pytest.raises(RuntimeError):
+        program.module()(-torch.ones(3))

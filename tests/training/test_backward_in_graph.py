@@ -6,6 +6,7 @@ from step_helpers import assert_one_graph, batch, compare, small_model, state_of
 from torch import nn
 
 import magneto
+from support import run_python
 
 BACKENDS = pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 
@@ -241,3 +242,45 @@ def test_the_break_names_its_cause():
     step = magneto.compile(lambda x: x.sum().backward(), backend="eager", fullgraph=True)
     with pytest.raises(magneto.GraphBreakError, match="history was made before a break"):
         step(leaf(3) * 2)
+
+
+def test_inductor_keeps_equal_gradients_and_copies_apart():
+    def step(a, b, x):
+        ((a + b) * x.sin()).sum().backward()
+        y = x.cos()
+        return y.clone(), y.clone()
+
+    def program(jit):
+        compiled = jit(step)
+        for _ in range(3):
+            copies = compiled(a := leaf(3), b := leaf(3), torch.randn(3))
+        return a.grad.mul_(2), b.grad, copies[0].add_(1), copies[1]
+
+    assert_one_graph(compare(program, "inductor"))
+
+
+def test_a_grad_dtype_that_is_set_later_is_honoured():
+    def program(jit):
+        weight, seen = leaf(3), []
+        step = jit(lambda: torch.autograd.grad(weight.sin().sum(), (each for each in [weight])))
+        for index in range(5):
+            weight.grad_dtype = torch.bfloat16 if index > 2 else torch.float32
+            seen.append(step())
+        return seen
+
+    stats = compare(program, "aot_eager", fullgraph=False)
+    assert (stats.recordings, stats.graph_breaks, stats.graph_runs) == (2, 1, 3)
+
+
+def test_clipping_needs_no_optimizer(tmp_path):
+    source = """
+        import torch, magneto
+
+        @magneto.compile(backend="eager", fullgraph=True)
+        def step(weight):
+            weight.sum().backward()
+            return torch.nn.utils.clip_grad_norm_([weight], 1.0)
+
+        print(step(torch.ones(4, requires_grad=True)).item())
+    """
+    assert run_python(source, tmp_path).stdout == "2.0\n"

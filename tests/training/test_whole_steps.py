@@ -328,3 +328,47 @@ def test_the_step_that_makes_the_state_is_compiled_only_if_it_recurs():
     with mock.patch.object(Tiers, "_seek", autospec=True, side_effect=Tiers._seek) as seek:
         assert_one_graph(compare(program, "inductor"))
     assert requests[3:] == [0, 1, 1]
+
+
+def test_a_scheduler_with_milestones_steps_inside():
+    def program(jit):
+        weight = torch.randn(3, requires_grad=True)
+        opt = optim.SGD([weight], 0.1)
+        schedule = lr_scheduler.MultiStepLR(opt, [20])
+
+        def step():
+            weight.square().sum().backward()
+            opt.step()
+            opt.zero_grad()
+            schedule.step()
+
+        step = jit(step)
+        for _ in range(40):
+            step()
+        return weight, schedule.get_last_lr()
+
+    assert_one_graph(compare(program), recordings=3)
+
+
+def test_a_step_inside_an_autocast_block_is_seen_by_the_next_forward():
+    def step(weight):
+        with torch.autocast("cpu"):
+            (weight @ weight).sum().backward()
+            with torch.no_grad():
+                weight.zero_()
+            return (weight @ weight).sum().item()
+
+    compiled = magneto.compile(step, backend="aot_eager", fullgraph=True)
+    results = [run(torch.ones(2, 2, requires_grad=True)) for run in (step, compiled, compiled)]
+    assert results == [8, 8, 0]
+
+
+def test_a_fused_step_counts_as_a_write():
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad = torch.ones(2)
+    step = magneto.compile(optim.SGD([weight], 0.1, fused=True).step, backend="aot_eager")
+    step()
+    pending = weight.square().sum()
+    step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        pending.backward()

@@ -16,7 +16,7 @@ from magneto._export.places import Line
 from magneto._export.running import Runner
 from magneto._export.translation import Captured, assume
 from magneto._torch import export_symbols as symbols
-from magneto._torch import tensors
+from magneto._torch import higher_order, small_sizes, tensors, transforms
 
 _BY_VALUES_REMEDY = (
     "Keep the decision in tensors, with torch.where or torch.cond, or state what always holds "
@@ -57,6 +57,7 @@ class Prover(Runner):
         self._known: dict[Root, _Known] = {}
         self._declared: dict[Root, _Known] = {}
         self._blamed: dict[Root, Line | None] = {}
+        self._operations: list[tuple[small_sizes.Operation, Line | None]] = []
         self._progress: Any = None
         self._symbols: dict[fx.Node, frozenset[Any]] = {}  # that each number was worked out from
         self._assumed: list[_Assumed] = []
@@ -125,6 +126,10 @@ class Prover(Runner):
         if isinstance(result, torch.SymInt | torch.SymFloat | int | float | torch.SymBool):
             earlier = (self._symbols.get(each, ()) for each in node.all_input_nodes)
             self._symbols[node] = symbols.symbols_of(result).union(*earlier)
+        elif node.op in ("call_function", "call_method") and not _has_side_effects(node.target):
+            arguments = self.fetch_args_kwargs_from_env(node)
+            if operation := small_sizes.Operation.of(node.target, *arguments, result):
+                self._operations.append((operation, line))
         self._blame(line)
         return result
 
@@ -208,6 +213,11 @@ class Prover(Runner):
                 tensors.assert_true(holds, message)
 
     def _find_floors(self) -> None:
+        operations = [operation for operation, _ in self._operations]
+        for symbol, (holds, at) in small_sizes.floors(operations, [*self._sizes.values()]).items():
+            self._assumed.append(
+                _Assumed(holds, False, frozenset([symbol]), self._operations[at][1])
+            )
         for axis, size in self._sizes.items():
             rule = self._rules[axis]
             if axis.dim is None or type(symbols.expression(size)) is int:
@@ -224,6 +234,13 @@ class Prover(Runner):
             self.floors[axis] = (
                 Floor(axis, least, line) if least > declared else Floor(axis, declared, None)
             )
+
+
+def _has_side_effects(target: Any) -> bool:
+    """On the tracing, if it were run again."""
+    return (
+        higher_order.is_operator(target) or getattr(target, "__module__", "") == transforms.__name__
+    )
 
 
 def _identifier(name: str) -> str:

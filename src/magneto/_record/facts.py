@@ -204,7 +204,7 @@ class Facts:
         return real
 
     def presume(self, value: Value) -> Any:
-        """Pins what the program did not ask about. An export may assert it of tensor values."""
+        """Pins what the program does not branch on. An export may assert it of tensor values."""
         return self.pin(value)
 
     def is_varying(self, value: Value) -> bool:

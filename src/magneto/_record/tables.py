@@ -192,6 +192,12 @@ def find_name(r: Recorder, table: Table, name: Any) -> Value | None:
 
 
 def find(r: Recorder, table: Table, key: Value) -> Value | None:
+    if _is_absent_count(r, table, key):
+        r.type_of(key)
+        test = r.read(False, steps.CALL, table.base.__contains__, table.step, key.step)
+        r.guard(steps.FALSE, test.step)
+        table.measured = True
+        return None
     real = admit(r, key)
     if real in table.values or table.step is None:
         return table.values.get(real)
@@ -203,6 +209,13 @@ def find(r: Recorder, table: Table, key: Value) -> Value | None:
             return find(r, table, table.key(real)) if table.has_real(real) else None
         return None  # it did not exist when the container came in
     return _read(r, table, real, operand)
+
+
+def _is_absent_count(r: Recorder, table: Table, key: Value) -> bool:
+    """As in `step in milestones`, where to guard the int would record on every call."""
+    is_count = type(key) is Input and type(key.real) is int and r.is_varying(key)
+    is_untouched = table.step is not None and not (table.written or table.cleared)
+    return is_count and is_untouched and not table.has_real(key.real)
 
 
 def _read(r: Recorder, table: Table, key: Any, operand: Any) -> Value | None:

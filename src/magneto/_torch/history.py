@@ -112,8 +112,10 @@ with no_overrides(), torch.inference_mode(False):
 
 
 def are_unhooked_leaves(*leaves: Tensor) -> bool:
-    """Whether nothing watches their gradients. Every new hook raises the count of handles."""
+    """Whether nothing watches or casts their gradients. Every new hook raises the count of handles."""
     if not all(map(_is_leaf, leaves)):
+        return False
+    if [*map(_grad_dtype, leaves)] != [*map(_dtype, leaves)]:
         return False
     if (RemovableHandle.next_id, *map(id, leaves)) in _found_unhooked:
         return True
@@ -128,7 +130,9 @@ def are_unhooked_leaves(*leaves: Tensor) -> bool:
     return True
 
 
-_is_leaf = vars(torch._C.TensorBase)["is_leaf"].__get__
+_is_leaf, _dtype, _grad_dtype = (
+    vars(torch._C.TensorBase)[name].__get__ for name in ("is_leaf", "dtype", "grad_dtype")
+)
 
 
 def _is_hooked(leaf: Tensor) -> bool:

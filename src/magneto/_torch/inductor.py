@@ -86,6 +86,7 @@ def compile_inductor(
     from torch._inductor.compile_fx import compile_fx
 
     from magneto._torch.aot import without_dynamo_wrapper
+    from magneto._torch.distinct_results import keeping_results_apart
     from magneto._torch.openmp_errors import errors_leave_parallel_regions
 
     if setting_in_force(CUDA_GRAPHS, settings):
@@ -93,7 +94,7 @@ def compile_inductor(
     # Freezing folds only weights that the graph owns. Ours are inputs, so it would just
     # switch the cache off.
     patches = {**settings, "freezing": False}
-    with errors_leave_parallel_regions(), _short_kernel_names():
+    with errors_leave_parallel_regions(), _short_kernel_names(), keeping_results_apart():
         compiled: Any = compile_fx(gm, list(fakes), _compile_in_draw_order, patches)
     return without_dynamo_wrapper(compiled)
 

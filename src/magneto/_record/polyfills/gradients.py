@@ -32,3 +32,9 @@ def differentiate(outputs: Any, seeds: Any, inputs: Any, options: Any, materiali
             for source, gradient in zip(inputs, found, strict=True)
         ]
     return tuple(found)
+
+
+def grad_of_listed(args: Any, kwargs: Any) -> Any:
+    if len(args) > 1:
+        return torch.autograd.grad(args[0], tuple(args[1]), *args[2:], **kwargs)
+    return torch.autograd.grad(*args, **{**kwargs, "inputs": tuple(kwargs["inputs"])})

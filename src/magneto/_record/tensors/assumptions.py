@@ -154,5 +154,5 @@ def _check(r: Recorder, error: Value, condition: Value, message: Value, /) -> Va
     if type(condition) is Late:
         _add_assertion(r, tensors.assert_number, r.graph.number(r, condition))
     else:
-        r.pin(condition)
+        r.presume(condition)
     return NONE

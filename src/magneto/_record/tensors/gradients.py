@@ -7,11 +7,12 @@ needs the nodes inside, the graph stays uncompiled.
 from __future__ import annotations
 
 import operator
+from types import GeneratorType
 from typing import Any
 
 import torch
 
-from magneto._record import pure, sequences, stops
+from magneto._record import pure, sequences, stops, tables
 from magneto._record.polyfills import gradients as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
@@ -178,6 +179,10 @@ _node_handler(backward.leaf_gradients)
 
 def _register(function: Any, handler: Any, wanted_at: int, create_graph_at: int) -> None:
     def handle(r: Recorder, /, *args: Value, **kwargs: Value) -> Result:
+        wanted = args[wanted_at] if wanted_at < len(args) else kwargs.get("inputs", NONE)
+        if function is torch.autograd.grad and r.type_of(wanted) is GeneratorType:
+            given = sequences.new_tuple(args), tables.new_namespace(kwargs)
+            return r.run(polyfills.grad_of_listed, *given)
         try:
             return handler(r, *args, **kwargs)  # type: ignore[no-any-return]
         except Stop as refusal:
@@ -186,7 +191,6 @@ def _register(function: Any, handler: Any, wanted_at: int, create_graph_at: int)
             if error.__traceback__ and error.__traceback__.tb_next:
                 raise
             stop = Stop(stops.UNSUPPORTED, f"this form of {name_of(function)}")
-        wanted = args[wanted_at] if wanted_at < len(args) else kwargs.get("inputs", NONE)
         twice = args[create_graph_at] if create_graph_at < len(args) else kwargs.get("create_graph")
         # A compiled graph gives second derivatives by running again.
         is_repeatable = not (r.graph.is_random or r.graph.writes)

@@ -109,7 +109,7 @@ def _guard_leaves(r: Recorder, leaves: list[Value]) -> None:
     found = r.read(answer, steps.CALL, check, *(each.step for each in outside))
     r.guard(steps.TRUE if answer else steps.FALSE, found.step)
     if not answer:
-        raise Stop(stops.BACKWARD, "a leaf has hooks")
+        raise Stop(stops.BACKWARD, "a leaf has hooks or a grad_dtype")
     r.memo[key] = True
 
 

@@ -9,15 +9,15 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
-from magneto._record import attributes, fields, pure, sequences, stops, tables
+from magneto._record import attributes, fields, sequences, stops, tables
 from magneto._record.functions import handles_closures_of
 from magneto._record.polyfills import optimizers as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Abandon, Stop
-from magneto._record.tensors import assumptions, counters, inputs, operations
+from magneto._record.tensors import assumptions, counters, inputs
 from magneto._record.tensors.operations import Arguments, Keywords
-from magneto._record.values import FALSE, NONE, Constant, Input, Result, Value, boolean, reals
+from magneto._record.values import FALSE, NONE, Constant, Input, Result, Value
 from magneto._torch import optimizers
 
 _SCHEDULER_COUNTS = ("last_epoch", "_step_count")
@@ -82,29 +82,6 @@ def _attribute(r: Recorder, owner: Value, name: str) -> Value:
 def _expect_change(number: Value | None) -> None:
     if type(number) is Input and type(number.real) in (int, float) and not number.fixed:
         number.varies = True
-
-
-@handles(optimizers.group_by_device_and_dtype)
-def _group(r: Recorder, lists: Value, with_indices: Value = FALSE, /) -> Result:
-    """The guards on the tensors decide the groups, and the real function gives their order."""
-    if r.type_of(lists) not in (list, tuple):
-        raise Stop(stops.RAISES, "grouping tensors")
-    given: list[Any] = []
-    for each in sequences.values(r, lists):
-        if r.type_of(each) not in (list, tuple):
-            raise Stop(stops.RAISES, "grouping tensors")
-        given.append(reals(items := sequences.values(r, each)))
-        for item in items:
-            if r.type_of(item) in (*operations.PLAIN_TENSORS, *inputs.WRAPPERS):
-                inputs.inspect(r, item)
-            elif item.real is not None:
-                raise Stop(stops.UNSUPPORTED, f"grouping a {type(item.real).__name__}")
-    try:
-        found = optimizers.group_by_device_and_dtype(given, True)
-    except (RuntimeError, TypeError):
-        raise Stop(stops.RAISES, "grouping tensors") from None
-    places = tuple((key, tuple(indices)) for key, (_, indices) in found.items())
-    return r.run(polyfills.grouped, lists, Constant(places), boolean(pure.literal(r, with_indices)))
 
 
 @handles(optimizers.STEP_UNLESS_OVERFLOWED)
