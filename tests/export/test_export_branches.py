@@ -186,6 +186,15 @@ def by_builtins(x):
     return max(x.sum(), x.mean())
 
 
+def under_autocast(x):
+    with torch.autocast("cpu", torch.bfloat16):
+        y = x @ x.T
+        if x.sum() > 0:
+            y = y @ y + x @ x.T
+        y = y @ x
+    return y.float()
+
+
 def caught(x):
     try:
         if x.sum() > 0:
@@ -216,6 +225,7 @@ def caught(x):
         (written_later, 1),
         (literal_tensors, 1),
         (by_builtins, 1),
+        (under_autocast, 1),
         (caught, 1),
     ],
 )
@@ -378,6 +388,13 @@ def reuses_iterator(x):
     return x
 
 
+def nests_under_autocast(x):
+    with torch.autocast("cpu", torch.bfloat16):
+        if x.sum() > 0:  # here
+            x = x + 1 if x.max() > 2 else x - 1
+    return x
+
+
 def _positive(x):
     if x.sum() < 0:  # raises
         raise ValueError
@@ -406,6 +423,7 @@ def catches_in_caller(x):
         (reshapes_in_place, "changes a tensor's sizes"),
         (compares_identity, "whether two values are one object"),
         (changes_list, "a container is changed"),
+        (nests_under_autocast, "a branch inside another, under autocast"),
         (reuses_iterator, "an iterator is used after a loop"),
     ],
 )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from magneto._export.branches.autocasting import Blocks
 from magneto._torch import ambient, export_conds, export_symbols, higher_order, transforms
 
 _STEPS = transforms.OPENING | transforms.CLOSING | transforms.WRAPPING | transforms.UNWRAPPING
@@ -22,6 +23,7 @@ class Runner(fx.Interpreter):
     def __init__(self, module: torch.nn.Module, graph: fx.Graph | None = None) -> None:
         super().__init__(module, graph=graph)
         self.extra_traceback = False
+        self.autocast = Blocks()
         self._has_grad = True
         self._detached: dict[fx.Node, Any] = {}  # the nodes that need no gradient in this stretch
 
@@ -49,11 +51,12 @@ class Runner(fx.Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is higher_order.cond:
-            return export_conds.trace(*_with_distinct_operands(*args))
+            with self.autocast.left() as blocks:
+                return export_conds.trace(*_with_distinct_operands(blocks, *args))
         if target is ambient.enter_autocast:  # tracing would note the call, and not make it
-            return torch.autocast(*args).__enter__()
+            return self.autocast.enter(args)
         if target is ambient.exit_autocast:
-            return args[0].__exit__(None, None, None)
+            return self.autocast.exit()
         return super().call_function(_TRACEABLE.get(id(target), target), args, kwargs)
 
 
@@ -69,7 +72,9 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _with_distinct_operands(pred: Any, true: Any, false: Any, operands: Any) -> tuple[Any, ...]:
+def _with_distinct_operands(
+    blocks: Any, pred: Any, true: Any, false: Any, operands: Any
+) -> tuple[Any, ...]:
     """torch names an arm's parameters after the operands, so two equal sizes would clash."""
     expression = export_symbols.expression
     keys = [
@@ -79,6 +84,10 @@ def _with_distinct_operands(pred: Any, true: Any, false: Any, operands: Any) -> 
     places = list(map(list(distinct).index, keys))
 
     def spread(arm: fx.GraphModule) -> Any:
-        return lambda *given: Runner(arm).run(*map(given.__getitem__, places))
+        def run(*given: Any) -> Any:
+            with (runner := Runner(arm)).autocast.entered(blocks):
+                return runner.run(*map(given.__getitem__, places))
+
+        return run
 
     return pred, spread(true), spread(false), tuple(distinct.values())
