@@ -350,3 +350,67 @@ def test_floats_and_bools_load_as_tensors():
 def test_derivatives_are_refused():
     with pytest.raises(ExportError, match="takes derivatives"):
         magneto.export(torch.func.grad(lambda x: x.sin().sum()), (torch.ones(2),))
+
+
+class Note:
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: Note(x.sum().item()),
+        lambda x: Note([x.shape]),
+        lambda x: Note(random.random()),
+        lambda x: collections.deque([x + 1]),
+        lambda x: (lambda y: lambda: y)(x + 1),
+    ],
+)
+def test_a_result_that_would_be_frozen_is_refused(function):
+    with pytest.raises(ExportError, match="that varies inside a"):
+        magneto.export(function, (torch.ones(2),), dynamic_shapes=[{0: Dim("n")}])
+
+
+def test_state_is_kept_warned_of_or_refused():
+    class Stateful(nn.Module):
+        def __init__(self, kind):
+            super().__init__()
+            self.register_buffer("latest", torch.zeros(2))
+            self.kind, self.first, self.held = kind, None, {"total": torch.zeros(2)}
+
+        def forward(self, x):
+            self.latest = x * 2
+            if self.kind == "first" and self.first is None:
+                self.first = x
+            if self.kind == "total":
+                self.held["total"] = self.held["total"] + x
+            return x + 1
+
+    module = reloaded(magneto.export(Stateful("buffer"), (torch.ones(2),))).module()
+    module(torch.full((2,), 3.0))
+    assert module.latest.tolist() == [6, 6]
+    with pytest.warns(magneto.MagnetoWarning, match="reads and changes .*first"):
+        magneto.export(Stateful("first"), (torch.ones(2),))
+    with pytest.raises(ExportError, match="total.* and replaces it"):
+        magneto.export(Stateful("total"), (torch.ones(2),))
+
+
+def test_a_constant_argument_that_has_changed_is_refused():
+    def function(x, note, layers, parts):
+        return layers(x) * note.value + next(iter(parts.values()))
+
+    x, note, layers = torch.ones(2), Note(2), nn.Sequential(nn.ReLU())
+    parts = {"a": x, "b": -x}
+    program = magneto.export(function, (x, note, layers, parts))
+    assert program.module()(x, Note(2), nn.Sequential(nn.ReLU()), parts).tolist() == [3, 3]
+    note.value = 3
+    for name, args in {
+        "note": (note, layers, parts),
+        "layers": (Note(2), nn.Sequential(nn.Tanh()), parts),
+        "parts": (Note(2), layers, {"b": -x, "a": x}),
+    }.items():
+        with pytest.raises(ValueError, match=f"Wrong input for {name}"):
+            program.module()(x, *args)
+    with pytest.raises(AssertionError, match="note: expected None"):
+        reloaded(program).module()(x, 3, {}, parts)

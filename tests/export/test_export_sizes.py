@@ -231,3 +231,21 @@ def test_a_stated_fact_about_such_a_size_is_checked():
     program = check_export(function, (torch.ones(3),), others=[(torch.arange(3.0),)])
     with pytest.raises(RuntimeError):
         program.module()(-torch.ones(3))
+
+
+def test_a_slice_that_needs_a_long_input_contradicts_the_range():
+    def function(x):
+        return x[:6].sum(0) / x[:6].shape[0]
+
+    with pytest.raises(ExportError, match=r"(?s)x\[:6\].*n = Dim\('n', min=6\)"):
+        magneto.export(function, *rows(9), dynamic_shapes=[{0: N}])
+
+
+@pytest.mark.parametrize(
+    ("function", "least"),
+    [(lambda x: x + int(len(x) > 1), 2), (lambda x: x.sum() + max(len(x), 1, 0), 1)],
+)
+def test_numbers_that_torch_folds_for_larger_inputs(function, least):
+    program = check_export(function, *rows(4), others=rows(least), dynamic_shapes=[{0: N}])
+    with pytest.raises(ValueError, match=f"expected at least {least}"):
+        program.module()(torch.ones(least - 1, 3))

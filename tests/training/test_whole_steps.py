@@ -366,9 +366,14 @@ def test_a_step_inside_an_autocast_block_is_seen_by_the_next_forward():
 def test_a_fused_step_counts_as_a_write():
     weight = torch.ones(2, requires_grad=True)
     weight.grad = torch.ones(2)
-    step = magneto.compile(optim.SGD([weight], 0.1, fused=True).step, backend="aot_eager")
-    step()
-    pending = weight.square().sum()
-    step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        pending.backward()
+    step = magneto.compile(optim.AdamW([weight], 0.1, fused=True).step, backend="aot_eager")
+    versions = []
+    for _ in range(3):
+        step()
+        versions.append(weight._version)
+    assert versions[0] == versions[1] < versions[2]
+
+
+def test_a_step_is_one_graph_after_torch_compile_has_patched_the_optimizers():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert_one_graph(compare(training()))

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from magneto._export import dims
 from magneto._export.calls import Call
 from magneto._export.dims import Axis
-from magneto._export.forms import Form, Leaf, mismatch
+from magneto._export.forms import Form, Kind, Leaf, mismatch
 from magneto._export.proving import Floor
 from magneto._torch import export_programs
 from magneto._torch.export_sizes import InputSizes
@@ -70,6 +70,9 @@ class InputChecks:
         for index, expected in enumerate(self._expected):
             if type(expected) is _Tensor:
                 export_programs.require_type(program, index, self._paths[index].path, *expected)
+        for index, form in enumerate(self.call.form.leaf_forms()):
+            if form.cls is type(None) or form.kind is Kind.OPAQUE:
+                export_programs.require_none(program, index, self._paths[index].path)
         for axis, least, _ in self._floors.values():
             export_programs.require_size(program, *axis, axis.name(self._paths), least)
         export_programs.require_conditions(program, self._sizes, self._name)

@@ -10,17 +10,17 @@ import copy
 import dataclasses
 import enum
 import types
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from magneto._errors import ExportError
+from magneto._export.fingerprints import fingerprint
 
 _SCALARS = (type(None), bool, int, float, str)
 _NEVER_OPENED = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
-_COMPARED = (*_SCALARS, type, enum.Enum, torch.dtype, torch.device)
 
 
 class Kind(enum.Enum):
@@ -46,7 +46,8 @@ class Form:
     cls: Any
     parts: dict[Any, Form] = dataclasses.field(default_factory=dict)
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)  # other than the parts
-    constant: Any = None  # an opaque object, a string or a module
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # as fingerprints
+    constant: Any = None  # an opaque object, a string, a module or a dict's factory
 
     @staticmethod
     def of(value: Any, path: str = "", within: tuple[int, ...] = ()) -> Form:
@@ -58,23 +59,32 @@ class Form:
             form.parts[key] = Form.of(part, join(path, kind, key), (*within, id(value)))
         if kind in (Kind.OPAQUE, Kind.MODULE) or type(value) is str:
             form.constant = value
+        elif isinstance(value, defaultdict):
+            form.constant = value.default_factory
         elif kind is not Kind.LEAF:
             others = getattr(value, "__dict__", {}).items()
             form.attributes = {name: each for name, each in others if name not in form.parts}
+        if kind is not Kind.LEAF:
+            form.settings = form._settings_of(value)
         return form
+
+    def leaf_forms(self) -> Iterator[Form]:
+        if self.kind in (Kind.LEAF, Kind.OPAQUE):
+            yield self
+        for part in self.parts.values():
+            yield from part.leaf_forms()
 
     def hide_text(self) -> None:
         """torch cannot load a program that gives a string."""
-        for part in self.parts.values():
-            part.hide_text()
-        if self.cls is str:
-            self.kind = Kind.OPAQUE
+        for form in self.leaf_forms():
+            if form.cls is str:
+                form.kind = Kind.OPAQUE
 
     def leaves(self, value: Any, path: str = "", route: Any = ()) -> Iterator[Leaf]:
         """`value` is like the one that the form was made of, or is its plain form."""
         if self.kind in (Kind.LEAF, Kind.OPAQUE):
-            if self.kind is Kind.OPAQUE and value is not None and not _agree(value, self.constant):
-                raise mismatch(path, f"{self.constant!r}, as in the export", repr(value))
+            if self.kind is Kind.OPAQUE and value is not None:
+                self._check_settings(value, path)
             yield Leaf(path, route, value if self.kind is Kind.LEAF else None)
             return
         parts = self._parts_of(value, path)
@@ -85,23 +95,38 @@ class Form:
 
     def _parts_of(self, value: Any, path: str) -> dict[Any, Any]:
         if type(value) is self.cls or getattr(value, "__class__", None) is self.cls:
-            parts, settings = _parts(self.kind, value), getattr(value, "__dict__", {})
-            for name, expected in self._settings().items():
-                if not _agree(found := settings.get(name), expected):
-                    raise mismatch(f"{path}.{name}", f"{expected!r}, as in the export", repr(found))
+            parts = _parts(self.kind, value)
+            self._check_settings(value, path)
         elif isinstance(value, tuple | list if self.kind is Kind.SEQUENCE else dict):
             parts = _parts(Kind.SEQUENCE if self.kind is Kind.SEQUENCE else Kind.MAPPING, value)
         else:
             raise mismatch(path, f"a {self.cls.__name__}", f"a {type(value).__name__}")
-        if parts.keys() != self.parts.keys():
+        if parts.keys() != self.parts.keys() or (path and self._is_reordered(parts)):
             if self.kind is Kind.SEQUENCE:
                 raise mismatch(path, f"{len(self.parts)} items", str(len(parts)))
             raise mismatch(path, f"the entries {list(self.parts)}", str(list(parts)))
         return parts
 
-    def _settings(self) -> dict[str, Any]:
-        every = vars(self.constant) if self.kind is Kind.MODULE else self.attributes
-        return {name: each for name, each in every.items() if isinstance(each, _COMPARED)}
+    def _is_reordered(self, parts: dict[Any, Any]) -> bool:
+        return self.kind is Kind.MAPPING and list(parts) != list(self.parts)
+
+    def _settings_of(self, value: Any) -> dict[str, Any]:
+        """All that the program takes for constant about it."""
+        if self.kind in (Kind.OPAQUE, Kind.MODULE):
+            return {"": fingerprint(value, with_tensors=self.kind is Kind.OPAQUE)}
+        every = getattr(value, "__dict__", {}).items()
+        return {name: fingerprint(each) for name, each in every if name not in self.parts}
+
+    def _check_settings(self, value: Any, path: str) -> None:
+        found = self._settings_of(value)
+        for name in self.settings | found:
+            if self.settings.get(name) == found.get(name):
+                continue
+            if not name:
+                same = f"a {self.cls.__name__} as it was in the export"
+                raise mismatch(path, same, f"a {type(value).__name__} that differs")
+            expected = f"{self.attributes.get(name)!r}, as in the export"
+            raise mismatch(f"{path}.{name}", expected, repr(getattr(value, name, None)))
 
     def plain(self, leaves: Iterator[Any]) -> Any:
         if self.kind in (Kind.LEAF, Kind.OPAQUE):
@@ -122,6 +147,8 @@ class Form:
         if self.kind is Kind.MODULE:
             return _module_with(self.constant, parts)
         made = _NEW[self.kind](self.cls, parts)
+        if isinstance(made, defaultdict):
+            made.default_factory = self.constant
         if self.attributes or (self.kind is Kind.MAPPING and dataclasses.is_dataclass(self.cls)):
             vars(made).update(self.attributes)
             if self.kind is Kind.MAPPING:  # such a dict has its entries as attributes too
@@ -139,10 +166,6 @@ def join(path: str, kind: Kind, key: Any) -> str:
     return f"{path}.{key}" if kind in (Kind.OBJECT, Kind.MODULE) else f"{path}[{key!r}]"
 
 
-def _agree(found: Any, expected: Any) -> bool:
-    return found is expected or (type(found) is type(expected) and bool(found == expected))
-
-
 def _kind_of(value: Any) -> Kind:
     if isinstance(value, torch.Tensor) or type(value) in _SCALARS:
         return Kind.LEAF
@@ -152,7 +175,8 @@ def _kind_of(value: Any) -> Kind:
         return Kind.MAPPING
     if isinstance(value, torch.nn.Module):
         return Kind.MODULE
-    return Kind.OBJECT if holds_tensors(value) else Kind.OPAQUE
+    is_open = holds_tensors(value) and not isinstance(value, deque)
+    return Kind.OBJECT if is_open else Kind.OPAQUE
 
 
 def holds_tensors(value: Any, seen: set[int] | None = None) -> bool:
@@ -162,7 +186,7 @@ def holds_tensors(value: Any, seen: set[int] | None = None) -> bool:
     if type(value) in _SCALARS or isinstance(value, _NEVER_OPENED) or id(value) in seen:
         return False
     seen.add(id(value))
-    if isinstance(value, tuple | list | dict):
+    if isinstance(value, tuple | list | dict | deque):
         parts = value.values() if isinstance(value, dict) else value
     else:
         parts = _attributes(value).values()

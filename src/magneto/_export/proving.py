@@ -126,7 +126,7 @@ class Prover(Runner):
         if isinstance(result, torch.SymInt | torch.SymFloat | int | float | torch.SymBool):
             earlier = (self._symbols.get(each, ()) for each in node.all_input_nodes)
             self._symbols[node] = symbols.symbols_of(result).union(*earlier)
-        elif node.op in ("call_function", "call_method") and not _has_side_effects(node.target):
+        if node.op in ("call_function", "call_method") and not _has_side_effects(node.target):
             arguments = self.fetch_args_kwargs_from_env(node)
             if operation := small_sizes.Operation.of(node.target, *arguments, result):
                 self._operations.append((operation, line))
@@ -166,10 +166,14 @@ class Prover(Runner):
             return
         lines = ["Cannot export: the code contradicts dynamic_shapes."]
         for root, (fact, _) in corrections.items():
-            lines += [f"It needs {fact}.", *map(str, filter(None, [self._blamed.get(root)]))]
+            lines += [f"It needs {fact}.", *map(str, filter(None, [self._line_for(root)]))]
         lines.append("Change the code, or the spec:")
         lines += [f"    {spec}" for _, spec in corrections.values()]
         raise ExportError("\n".join(lines))
+
+    def _line_for(self, root: Root) -> Line | None:
+        floor = self.floors.get(self._firsts[root])
+        return self._blamed.get(root) or (floor.line if floor else None)
 
     def _correction(self, root: Root) -> tuple[str, str] | None:
         """What the code needs of the root, and the line that would declare so."""

@@ -92,6 +92,8 @@ class ExportRecorder(Recorder):
         if action is effects.skip:
             raise Stop(stops.UNSUPPORTED, "taking items from an iterator that was made before")
         self.aliases.check_effect(args)
+        if action is tensors.set_data:
+            raise Stop(stops.NOT_EXPORTABLE, "setting .data of a tensor from outside")
         super().effect(action, *args, result=result)
         if action is type.__setattr__:
             self.journal.note_class(args[0].real, args[1].real)

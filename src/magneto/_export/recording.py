@@ -7,6 +7,7 @@ import contextvars
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
+from types import CellType
 from typing import Any
 
 import torch
@@ -24,8 +25,10 @@ from magneto._export.recorder import ExportRecorder
 from magneto._export.translation import Captured, Translator
 from magneto._interp.machine import Escaped, HandBack, Machine
 from magneto._record import handlers, nested, spans, stops
+from magneto._record.sequences import Items
 from magneto._record.stops import Abandon, Leaving, Stop
-from magneto._record.values import Constant, Value
+from magneto._record.tables import Table
+from magneto._record.values import Constant, Drawn, Late, Made, Produced, Value
 from magneto._torch import ambient, export_state, marks, tensors
 from magneto._trace import steps
 from magneto._trace.segment import Break
@@ -66,9 +69,10 @@ def _capture(function: Any, call: Call, values: Sequence[Any], rules: Rules) -> 
             result = _run(r, function, args, kwargs)
             form = Form.of(result.real, "the result")
             results = [_value_at(r, result, leaf) for leaf in form.leaves(result.real)]
+            _check_nothing_hidden(r, result, results)
             form.hide_text()
             replaced = state.replaced_buffers(r, mirror)
-            _warn_of_lost_changes(r, call, named, leaves, results)
+            _warn_of_lost_changes(r, mirror, named, leaves, results)
             return Translator(r, mirror, leaves, ints).finish(form, results, replaced)
 
 
@@ -105,8 +109,36 @@ def _value_at(r: ExportRecorder, value: Value, leaf: Leaf) -> Value:
     return value
 
 
+def _check_nothing_hidden(r: ExportRecorder, result: Value, leaves: list[Value]) -> None:
+    """What varies must be a leaf of the result, or it would keep the example's value."""
+    pending, seen = [(result, result)], set(leaves)
+    while pending:
+        value, holder = pending.pop()
+        if value in seen:
+            continue
+        seen.add(value)
+        is_symbolic = value.step is not None and r.is_symbolic(value.step) and not value.fixed
+        if is_symbolic or isinstance(value, Produced | Late | Drawn):
+            kinds = type(value.real).__name__, type(holder.real).__name__
+            raise ExportError(
+                "Cannot export: the result has a {} that varies inside a {}, which a program "
+                "cannot give. Return it in a tuple or a dict.".format(*kinds)
+            )
+        if isinstance(value, Made):
+            is_plain = type(value.real) in (dict, list, tuple, torch.Size, CellType)
+            parts = [value.attributes, *(value.fields or {}).values()]
+            if isinstance(value.content, Items | Table):
+                held = value.content.values
+                parts += held.values() if isinstance(held, dict) else held
+            else:
+                parts += value.args
+            pending += [
+                (part, holder if is_plain else value) for part in parts if isinstance(part, Value)
+            ]
+
+
 def _warn_of_lost_changes(
-    r: ExportRecorder, call: Call, named: Any, leaves: list[Leaf], results: list[Value]
+    r: ExportRecorder, mirror: state.Mirror, named: Any, leaves: list[Leaf], results: list[Value]
 ) -> None:
     returned = {id(each.real) for each in results} | {id(leaf.value) for leaf in leaves}
     lost = [
@@ -115,7 +147,10 @@ def _warn_of_lost_changes(
         if isinstance(leaf.value, torch.Tensor) and id(leaf.value) not in returned
     ]
     notes = [f"stores a tensor in its argument {path}. Return it instead" for path in lost[:1]]
-    notes += [f"changes {name}. Make that a buffer" for name in state.changed_numbers(r)]
+    notes += [
+        f"reads and changes {name}. Make that a buffer"
+        for name in state.changed_slots(r, mirror, leaves)
+    ]
     for note in notes:
         message = f"The exported program will not do what the call does here: it {note}."
         warnings.warn(message, MagnetoWarning, stacklevel=7)

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from magneto._errors import ExportError
-from magneto._export.forms import tensor_slots
+from magneto._export.fingerprints import fingerprint
+from magneto._export.forms import Leaf, tensor_slots
 from magneto._export.recorder import ExportRecorder
+from magneto._record.tensors import inputs
 from magneto._record.values import Input, Value
 from magneto._trace import steps
 from magneto._trace.graph import map_nodes
@@ -94,16 +96,19 @@ class Replacement(NamedTuple):
 
 
 def replaced_buffers(r: ExportRecorder, mirror: Mirror) -> list[Replacement]:
-    """An assignment matters to the next call if this one used the tensor that was there before."""
+    """With any other attribute whose tensor the call used before it replaced it."""
     used = {id(each.real): each for each in r.graph.outside_tensors if _is_used(r, each)}
     tables = {id(table.real): table for table in r.tables if table.written}
+    buffers = dict(mirror.root.named_buffers(remove_duplicate=False))
     found = []
     for name, table, key, before in mirror.slots:
-        if (after := table.get(key)) is before or id(before) not in used or id(table) not in tables:
+        if (after := table.get(key)) is before or id(table) not in tables:
             continue
-        if not isinstance(after, torch.Tensor) or any(
-            getattr(after, each) != getattr(before, each) for each in ("shape", "dtype", "device")
-        ):
+        if id(before) not in used:
+            if name not in buffers or not _is_like(after, before):
+                continue
+            used[id(before)] = inputs.inspect(r, r.adopt(before))  # type: ignore[assignment]
+        if not _is_like(after, before):
             raise ExportError(
                 f"Cannot export: the call replaces {name} by something of another shape or type, "
                 "and a program's state keeps both. Pass it in as an argument, and return it."
@@ -114,6 +119,13 @@ def replaced_buffers(r: ExportRecorder, mirror: Mirror) -> list[Replacement]:
     return found
 
 
+def _is_like(after: Any, before: torch.Tensor) -> bool:
+    names = "shape", "dtype", "device"
+    return isinstance(after, torch.Tensor) and all(
+        getattr(after, n) == getattr(before, n) for n in names
+    )
+
+
 def _is_used(r: ExportRecorder, tensor: Input) -> bool:
     if _is_used not in r.memo:
         r.memo[_is_used] = used = set[Any]()
@@ -121,18 +133,47 @@ def _is_used(r: ExportRecorder, tensor: Input) -> bool:
     return tensor.content.node in r.memo[_is_used]
 
 
-def changed_numbers(r: ExportRecorder) -> list[str]:
-    """Attributes and globals that the call both reads and changes, such as a count of calls."""
+def changed_slots(r: ExportRecorder, mirror: Mirror, arguments: list[Leaf]) -> list[str]:
+    """Python state that the call both reads and changes, such as a count of calls.
+
+    It is an error if that is a tensor of the graph's.
+    """
     read = {
-        step.args[:2]: step
+        step.args: step
         for step in r.reals
-        if step.expression == steps.ITEM and type(step.args[1]) is str
+        if step.expression == steps.ITEM and type(step.args[1]) in (str, int)
     }
-    return [
-        describe(read[table.step, key])
+    kept = {(id(table), key) for _, table, key, _ in mirror.slots}
+    given = {id(leaf.value) for leaf in arguments}
+    used = {id(each.real) for each in r.graph.outside_tensors if _is_used(r, each)} - given
+    changes = [
+        (read[table.step, key], before, table.real.get(key))
         for table, entries in r.journal.entries.items()
         if table.written and issubclass(table.base, dict)
         for key, before in entries
-        if type(before) in (int, float) and (table.step, key) in read
-        if type(after := table.real.get(key)) in (int, float) and after != before
+        if type(key) in (str, int)
+        and (table.step, key) in read
+        and (id(table.real), key) not in kept
     ]
+    for items in r.sequences:
+        if items.written:
+            steps_read = (step for (owner, _), step in read.items() if owner is items.step)
+            changes += [
+                (step, r.reals[step], _item_at(items.real, step.args[1])) for step in steps_read
+            ]
+    found = []
+    for step, before, after in changes:
+        if after is before or id(before) in given:
+            continue
+        if id(before) in used:
+            raise ExportError(
+                f"Cannot export: the call uses the tensor {describe(step)} and replaces it, which "
+                "a program would forget. Make it a buffer, or write to it in place."
+            )
+        if not isinstance(before, torch.Tensor) and fingerprint(before) != fingerprint(after):
+            found.append(describe(step))
+    return found
+
+
+def _item_at(sequence: Any, index: int) -> Any:
+    return sequence[index] if -len(sequence) <= index < len(sequence) else None

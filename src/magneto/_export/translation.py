@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from dataclasses import dataclass
@@ -254,6 +255,8 @@ class Translator:
                 return self._rounded(function is math.ceil, given[0])
             if function in _TESTS:
                 return self._number(_TESTS[function], given[0], type(reals[0])())
+            if function in (max, min) and not step.keywords:
+                return functools.reduce(functools.partial(self._number, _SYMBOLIC[function]), given)
             if function in _SYMBOLIC and not step.keywords and len(given) <= 2:
                 return self._number(_SYMBOLIC[function], *given)
         self._fix_operands(step)

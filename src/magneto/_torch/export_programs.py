@@ -68,6 +68,11 @@ def require_type(
     _add_guard(program, f"{source}.dim() == {rank}", path, f"{rank} dimensions", f"{source}.dim()")
 
 
+def require_none(program: ExportedProgram, index: int, path: str) -> None:
+    source = _source(program, index)
+    _add_guard(program, f"{source} is None", path, "None, as it is a constant", source)
+
+
 def require_size(program: ExportedProgram, index: int, dim: Any, path: str, least: int) -> None:
     """torch checks a lower bound only if it is over 2."""
     formula = formula_of(user_inputs(program)[index].meta["val"].shape[dim])

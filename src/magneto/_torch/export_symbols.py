@@ -85,6 +85,11 @@ def least(size: Any, assumed: Sequence[tuple[Any, bool]]) -> tuple[int, int | No
     conditions = [(env.replace(sympy.sympify(each)), is_proved) for each, is_proved in assumed]
     conditions += [(env.replace(each), False) for each in checked]
     value, culprit = int(env.var_to_range[symbol].lower), None
+    relations = (each for each, _ in conditions if each.is_Equality and len(each.free_symbols) > 1)
+    if value > 2 and not any(symbol in each.free_symbols for each in relations):
+        # No other size's least of 2 has raised it, so the code has.
+        blamed = (not _holds_at(*each, symbol, value - 1) for each in conditions[: len(assumed)])
+        culprit = next((index for index, fails in enumerate(blamed) if fails), len(conditions))
     while value > 1 and culprit is None:
         failing = (not _holds_at(*each, symbol, value - 1) for each in conditions)
         culprit = next((index for index, fails in enumerate(failing) if fails), None)

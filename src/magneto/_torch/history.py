@@ -112,7 +112,7 @@ with no_overrides(), torch.inference_mode(False):
 
 
 def are_unhooked_leaves(*leaves: Tensor) -> bool:
-    """Whether nothing watches or casts their gradients. Every new hook raises the count of handles."""
+    """Whether nothing watches or casts their gradients. A new hook raises the count of handles."""
     if not all(map(_is_leaf, leaves)):
         return False
     if [*map(_grad_dtype, leaves)] != [*map(_dtype, leaves)]:

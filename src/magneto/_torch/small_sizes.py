@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
+from sympy.logic.boolalg import BooleanAtom
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from magneto._torch.export_symbols import expression
+from magneto._torch.export_symbols import bounds, expression
 
 
 class _Tensor:
@@ -37,7 +38,7 @@ class Operation(NamedTuple):
     def of(target: Any, args: Any, kwargs: Any, result: Any) -> Operation | None:
         """None if it has no dynamic size to get wrong."""
         arguments = tree_map(_described, (args, kwargs))
-        results = [_Tensor(each) for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+        results = [_described(each) for each in tree_leaves(result) if each is not None]
         symbols = frozenset(_symbols(tree_leaves(arguments)))
         return Operation(target, arguments, results, symbols) if results and symbols else None
 
@@ -63,6 +64,8 @@ def floors(operations: Sequence[Operation], sizes: Sequence[Any]) -> dict[Any, t
     hints = {expression(size): int(size.node.hint) for size in symbolic}
     env = symbolic[0].node.shape_env if symbolic else None
     trials = [(value, {symbol: value}) for value in (1, 0) for symbol in hints]
+    lows = {symbol: bounds(size)[0] for size in symbolic if (symbol := expression(size))}
+    trials[:0] = [(low - 1, {symbol: low - 1}) for symbol, low in lows.items() if low > 2]
     trials += [(1, dict.fromkeys(hints, 1))] * (len(hints) > 1)
     found: dict[Any, tuple[int, int]] = {}
     log = logging.getLogger("torch._subclasses.fake_tensor")
@@ -101,14 +104,22 @@ def _agrees(operation: Operation, env: Any, values: Mapping[Any, int]) -> bool:
             return slice(*map(concrete, (value.start, value.stop, value.step)))
         if isinstance(value, sympy.Basic):
             number = env.replace(value).xreplace(numbers)
+            if isinstance(number, BooleanAtom):
+                return bool(number)
             return int(number) if number.is_Integer else float(number)
         return value
 
     try:
         args, kwargs = tree_map(concrete, operation.arguments)
-        expected = [list(map(concrete, each.sizes)) for each in operation.results]
+        expected = [_summary(concrete(each)) for each in operation.results]
         target = operation.target
         result = (getattr(torch.Tensor, target) if type(target) is str else target)(*args, **kwargs)
     except Exception:
         return True
-    return expected == [list(e.shape) for e in tree_leaves(result) if isinstance(e, torch.Tensor)]
+    return expected == [_summary(each) for each in tree_leaves(result) if each is not None]
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return list(value.shape)
+    return f"{value:.6g}" if isinstance(value, int | float) else None

@@ -191,7 +191,11 @@ class GraphBuilder:
             self.sources[source] = value
             return self.add(r, METHOD, "item", (source,), {}, FIXED)
         function, *operands = value.formula if type(value) is Input and value.formula else (None,)
-        if function in _ARITHMETIC and _are_machine_ints(r, value, *operands):
+        if (
+            function in _ARITHMETIC
+            and len(operands) <= 2
+            and _are_machine_ints(r, value, *operands)
+        ):
             args = [self.number(r, operand) for operand in operands]
             return self.add(r, FUNCTION, _ARITHMETIC[function], args, {}, BY_INPUT_SIZES)
         source = Node(INPUT, value.step, variance=BY_INPUT_SIZES)

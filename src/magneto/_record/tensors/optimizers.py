@@ -30,7 +30,9 @@ def _dynamo_break(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
     raise Stop(stops.REQUESTED, "torch._dynamo.graph_break()")
 
 
+# The first use of torch.compile in a process puts the second kind around `_init_group`.
 @handles_closures_of(optimizers.UNTRACED_BY_DYNAMO)
+@handles_closures_of(sys.modules["torch._dynamo"].disable(lambda: None))
 def _untraced(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result | None:
     original = vars(callee.real).get("__wrapped__")
     if not optimizers.is_own_code(getattr(original, "__code__", None)):
