@@ -329,7 +329,7 @@ class MaskedSequenceLoss(nn.Module):
         return (losses[:, :2] * mask.float()).sum() / lengths.float().sum()
 
 
-@case(MATRIX, MATRIX, breaks="grad works on")
+@case(MATRIX, MATRIX)
 class GradientPenalty(nn.Module):
     def __init__(self):
         super().__init__()

@@ -292,7 +292,7 @@ def same_backward():
 
     def fn(x):
         leaf = x.clone().requires_grad_()
-        Double.apply(leaf).sum().backward()
+        Double.apply(leaf).sum().backward(retain_graph=True)  # so that it stays Python
         return leaf.grad
 
     return fn
