@@ -30,6 +30,10 @@ def export(
         raise TypeError(f"export takes a module or a function, not a {type(model).__name__}.")
     if dynamic_shapes is not None and examples:
         raise ValueError("Pass either dynamic_shapes or examples, not both.")
+    from magneto._torch import export_dims
+
+    if (added := export_dims.examples_in(dynamic_shapes)) is not None:
+        dynamic_shapes, examples = None, added
     others = []
     for index, example in enumerate(examples or ()):
         if not isinstance(example, tuple | list) or len(example) != 2:

@@ -19,19 +19,30 @@ class Call:
     """The form of the example, by which later calls are taken apart too. It keeps no tensor."""
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.positional, self.rest = _names_of_positions(function, args, kwargs)
+        parameters = _parameters(function, args, kwargs)
+        slots = [each.name for each in parameters if each.kind in _POSITIONAL]
+        rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
+        extra = [f"{rest}_{index}" for index in range(len(args) - len(slots))]
+        self._slots = slots + extra  # what the function binds each position to
+        self.positional = self._slots[: len(args)]
+        self.rest = rest, extra  # the name of `*args`, and the names of those that it takes
         self.keywords = list(kwargs)
+        declared = [each.name for each in parameters if each.name in kwargs]
+        self.in_order = list(dict.fromkeys([*self.positional, *declared, *kwargs]))
         for name in self.keywords:
             if not name.isidentifier() or keyword.iskeyword(name) or name in self.positional:
                 raise ExportError(f"The keyword {name!r} cannot name an input. Pass it in a dict.")
         self.form = Form.of(dict(zip(self.positional, args, strict=True)) | dict(kwargs))
 
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Leaf]:
-        names = [*self.positional, *self.keywords]
-        named = dict(zip(names, args, strict=False)) | dict(kwargs)
+        names = self.in_order
+        named = dict(zip(self._slots, args, strict=False)) | dict(kwargs)
         if len(args) + len(kwargs) != len(names) or named.keys() != set(names):
             given = f"{len(args)} by position" + (f" and {', '.join(kwargs)}" if kwargs else "")
-            raise TypeError(f"Expected the arguments {', '.join(names) or '()'}, but got {given}.")
+            message = f"Expected the arguments {', '.join(names) or '()'}, but got {given}."
+            if len(args) + len(kwargs) == len(names) and len(args) > len(self.positional):
+                message += f" Pass {', '.join(self.keywords)} by keyword."
+            raise TypeError(message)
         return list(self.form.leaves(named))
 
     def plain(self, values: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -45,20 +56,15 @@ class Call:
         return inspect.Signature([inspect.Parameter(name, _POSITIONAL[1]) for name in names])
 
 
-def _names_of_positions(
+def _parameters(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[list[str], tuple[str, list[str]]]:
-    """Also the name of `*args`, with the names of those that it takes."""
+) -> list[inspect.Parameter]:
+    """Raises if they do not take the arguments."""
     try:
         signature = inspect.signature(
             function.forward if isinstance(function, torch.nn.Module) else function
         )
     except (TypeError, ValueError):  # a builtin
-        parameters: list[inspect.Parameter] = []
-    else:
-        signature.bind(*args, **kwargs)
-        parameters = list(signature.parameters.values())
-    names = [each.name for each in parameters if each.kind in _POSITIONAL][: len(args)]
-    rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
-    extra = [f"{rest}_{index}" for index in range(len(args) - len(names))]
-    return names + extra, (rest, extra)
+        return []
+    signature.bind(*args, **kwargs)
+    return list(signature.parameters.values())

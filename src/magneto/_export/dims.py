@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from torch.export import Dim
 from magneto._errors import ExportError
 from magneto._export.calls import Call
 from magneto._export.forms import Form, Kind, Leaf, join
-from magneto._torch import export_dims
+from magneto._torch import export_dims, export_state, tensors
 from magneto._torch.export_sizes import SMALLEST_TRACED
 
 
@@ -69,6 +70,12 @@ def declared(spec: Any, call: Call, leaves: Sequence[Leaf]) -> Rules:
             size = axis.size([leaf.value for leaf in leaves])
             if rule := _rule(given, roots, axis.name(leaves), size):
                 rules[axis] = rule
+    for each in specs:
+        if type(each) is _ForEveryTensor and each.untaken:
+            raise ExportError(
+                f"dynamic_shapes has {each!r} for {each.path}, in which no tensor has a dimension "
+                f"{min(each.untaken)}. Give the dimensions that its tensors have."
+            )
     _check_example(rules, leaves)
     return rules
 
@@ -76,20 +83,45 @@ def declared(spec: Any, call: Call, leaves: Sequence[Leaf]) -> Rules:
 def _by_name(spec: Any, call: Call) -> Any:
     """The arguments that `*args` takes may be given together."""
     rest, extra = call.rest
-    names = list(call.form.parts)
-    if isinstance(spec, tuple | list) and extra and len(spec) != len(names):
-        grouped = [*call.positional[: -len(extra)], rest, *call.keywords]
-        spec = dict(zip(grouped, spec, strict=True)) if len(grouped) == len(spec) else spec
+    if isinstance(spec, tuple | list):
+        names, count = call.in_order, len(call.positional)
+        grouped = [*names[: count - len(extra)], rest, *names[count:]]
+        if extra and len(spec) == len(grouped):
+            if len(extra) > 1 or _is_group_of_one(spec[count - 1], call.form.parts[extra[0]]):
+                names = grouped
+        spec = dict(zip(names, spec, strict=True)) if len(names) == len(spec) else spec
     if isinstance(spec, Mapping) and extra and isinstance(spec.get(rest), tuple | list):
         others = {name: each for name, each in spec.items() if name != rest}
         return others | dict(zip(extra, spec[rest], strict=False))
     return spec
 
 
+def _is_group_of_one(spec: Any, form: Form) -> bool:
+    """For a tensor, `(Dim,)` is its own entry."""
+    if not isinstance(spec, tuple | list) or len(spec) != 1:
+        return False
+    return not issubclass(form.cls, torch.Tensor) or isinstance(spec[0], dict | list | tuple | None)
+
+
+class _ForEveryTensor(dict[int, Any]):
+    """Each tensor takes the dimensions that it has."""
+
+    def __init__(self, spec: dict[int, Any], path: str) -> None:
+        super().__init__(spec)
+        self.path, self.untaken = path, set(spec)
+
+    def taken_by(self, rank: int) -> dict[int, Any]:
+        taken = {dim: each for dim, each in self.items() if -rank <= dim < rank}
+        self.untaken.difference_update(taken)
+        return taken
+
+
 def _leaf_specs(spec: Any, form: Form, path: str) -> Iterator[Any]:
     if form.kind in (Kind.LEAF, Kind.OPAQUE):
         yield spec
-    elif spec is None or _is_for_every_tensor(spec, form):
+    elif _is_for_every_tensor(spec, form):
+        yield from _leaf_specs(_ForEveryTensor(spec, path or "the arguments"), form, path)
+    elif spec is None or type(spec) is _ForEveryTensor:
         for part in form.parts.values():
             yield from _leaf_specs(spec if _has_tensors(part) else None, part, path)
     else:
@@ -136,6 +168,8 @@ def _by_dim(leaf: Leaf, spec: Any) -> dict[int | None, Any]:
             "Only a tensor's sizes and an int can be dynamic, so give None."
         )
     rank = leaf.value.ndim
+    if type(spec) is _ForEveryTensor:
+        spec = spec.taken_by(rank)
     by_dim = dict(enumerate(spec)) if isinstance(spec, list | tuple) and len(spec) == rank else spec
     if not isinstance(by_dim, dict) or not all(
         type(d) is int and -rank <= d < rank for d in by_dim
@@ -154,6 +188,7 @@ def _rule(given: Any, roots: dict[str, Root], name: str, size: int) -> Rule | No
         must_vary, low, high = hint
         if size < SMALLEST_TRACED and not must_vary:
             return None
+        low = _least_for(size) if low is None else low
         return Rule(Root(name, Demand.VARIES if must_vary else Demand.NONE, low, high))
     if not isinstance(given, Dim):
         raise ExportError(
@@ -165,6 +200,11 @@ def _rule(given: Any, roots: dict[str, Root], name: str, size: int) -> Rule | No
     if (root.low, root.high) != (low, high):
         raise ExportError(f"Two Dims named {own_name!r} have different ranges. Rename one.")
     return Rule(root, scale, offset)
+
+
+def _least_for(example: int) -> int:
+    """An int is taken for a size, unless an example shows that it is none."""
+    return 0 if example >= 0 else -sys.maxsize
 
 
 def _check_example(rules: Rules, leaves: Sequence[Leaf]) -> None:
@@ -207,7 +247,7 @@ def inferred(examples: Sequence[Sequence[Leaf]]) -> Rules:
         for dim in range(first.ndim) if is_tensor else [None] * (type(first) is int):
             sizes = tuple(map((axis := Axis(index, dim)).size, values))
             if len(set(sizes)) > 1:
-                root = Root(axis.name(examples[0]), Demand.VARIES)
+                root = Root(axis.name(examples[0]), Demand.VARIES, _least_for(min(sizes)))
                 rules[axis] = Rule(roots.setdefault(sizes, root))
     return rules
 
@@ -245,9 +285,36 @@ def traceable(rules: Rules, values: Sequence[Any]) -> list[Any]:
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     made = tensor.detach().clone()
+    if _has_strides(tensor) and made.stride() != tensor.stride():  # it has gaps or overlaps
+        made = _laid_out_like(tensor, _memory_of(tensor).clone()).detach()
     if isinstance(tensor, torch.nn.Parameter):
         return torch.nn.Parameter(made, tensor.requires_grad)
     return made.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+
+
+def with_history(copies: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """Where a value has a gradient function, its copy gets one too. A program cannot keep those."""
+    found = list(copies)
+    for index, (made, value) in enumerate(zip(copies, values, strict=True)):
+        if isinstance(value, torch.Tensor) and not value.is_leaf and _has_strides(made):
+            with torch.enable_grad():
+                found[index] = _laid_out_like(made, _memory_of(made).requires_grad_().clone())
+    return found
+
+
+def _has_strides(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensors.is_ordinary(tensor)
+    return is_plain or export_state.is_fake(tensor)
+
+
+def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """From its first element to its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
+
+
+def _laid_out_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+    return memory.as_strided(tensor.shape, tensor.stride())
 
 
 def _repeated(tensor: torch.Tensor, dim: int, size: int) -> torch.Tensor:

@@ -14,10 +14,10 @@ from magneto._record import pure, sequences, stops, tables
 from magneto._record.polyfills.hooks import Handle
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import inputs, metadata
-from magneto._record.values import FALSE, NONE, TRUE, Constant, Drawn, Result, Value
-from magneto._torch import gradient_hooks, tensors
+from magneto._record.values import FALSE, NONE, TRUE, Constant, Drawn, Late, Result, Value
+from magneto._torch import export_dims, gradient_hooks, tensors, transforms
 from magneto._trace import steps
-from magneto._trace.graph import FIXED
+from magneto._trace.graph import BY_VALUES, FIXED, Node
 
 if TYPE_CHECKING:
     from magneto._export.recorder import ExportRecorder
@@ -64,9 +64,9 @@ def _tensor_hook(r: ExportRecorder, tensor: Value, /, hook: Value | None = None)
 
 @_handles(tensors.TensorBase.is_contiguous)
 def _is_contiguous(r: ExportRecorder, /, *args: Value, **kwargs: Value) -> Value | None:
-    """Programs ask in order to be quick, and both arms compute the same."""
     if not args or not isinstance(args[0].real, torch.Tensor):
         return None
+    _note_layout(r, inputs.inspect(r, args[0]))
     return metadata.answer(r, tensors.TensorBase.is_contiguous, list(args), kwargs)
 
 
@@ -74,7 +74,7 @@ def _is_contiguous(r: ExportRecorder, /, *args: Value, **kwargs: Value) -> Value
 def _stride(r: ExportRecorder, /, *args: Value, **kwargs: Value) -> Value | None:
     if not args or not isinstance(args[0].real, torch.Tensor):
         return None
-    tensor = inputs.inspect(r, args[0])
+    _note_layout(r, tensor := inputs.inspect(r, args[0]))
     if tensor.node is None or tensor.node.variance == FIXED or r.graph.rebound is not None:
         return None
     metadata.answer(r, tensors.TensorBase.stride, list(args), kwargs)  # raises for a bad dimension
@@ -82,6 +82,52 @@ def _stride(r: ExportRecorder, /, *args: Value, **kwargs: Value) -> Value | None
     every = [r.measure(method, tensor.node, dim, stride) for dim, stride in strides]
     chosen = [pure.literal(r, each) for each in (*args[1:], *kwargs.values())]
     return sequences.new_tuple(every) if chosen in ([], [None]) else every[chosen[0]]
+
+
+def _note_layout(r: ExportRecorder, tensor: Value) -> None:
+    """torch traces strides as constants or formulas of sizes, so the program has to check them."""
+    if not transforms.is_wrapped(tensor.real):
+        r.journal.asked_layouts.add(tensors.storage_id(tensor.real))
+
+
+def _is_symbolic(r: ExportRecorder, value: Value) -> bool:
+    return type(value) is Late or bool(value.step and r.is_symbolic(value.step))
+
+
+def _depends_on_values(value: Value) -> bool:
+    pending: list[Any] = [value.step]
+    seen = set[steps.Step]()
+    while pending:
+        if type(each := pending.pop()) is Node and each.variance == BY_VALUES:
+            return True
+        if type(each) is steps.Step and each not in seen:
+            seen.add(each)
+            pending += each.args
+    return type(value) is Late
+
+
+def _answer_if_undecided(function: Any, answer: bool, only_by_values: bool) -> None:
+    """Whoever asks in this way vouches that the arm for this answer serves every size."""
+
+    def handler(r: ExportRecorder, /, *args: Value, **kwargs: Value) -> Value | None:
+        given = [*args, *kwargs.values()]
+        if len(given) != 1 or not _is_symbolic(r, given[0]):
+            return None
+        if only_by_values and not _depends_on_values(given[0]):
+            return None
+        return TRUE if answer else FALSE
+
+    _handles(function)(handler)
+
+
+@_handles(*export_dims.RANGE_CONSTRAINTS)
+def _constrain_range(r: ExportRecorder, /, *args: Value, **kwargs: Value) -> Result:
+    return r.call(Constant(polyfills.constrain_range), list(args), kwargs)
+
+
+@_handles(*export_dims.SIZE_CONSTRAINTS)
+def _constrain_size(r: ExportRecorder, /, *args: Value, **kwargs: Value) -> Result:
+    return r.call(Constant(polyfills.constrain_size), list(args), kwargs)
 
 
 def _read_clock(clock: Any) -> None:
@@ -96,6 +142,10 @@ def _refuse(function: Any) -> None:
     _handles(function)(handler)
 
 
+for _question, _answer in export_dims.UNLESS_BY_VALUES.items():
+    _answer_if_undecided(_question, _answer, only_by_values=True)
+for _proof in export_dims.IF_PROVED:
+    _answer_if_undecided(_proof, False, only_by_values=False)
 for _name in ("time", "perf_counter", "monotonic", "process_time"):
     _read_clock(getattr(time, _name))
     _read_clock(getattr(time, f"{_name}_ns"))

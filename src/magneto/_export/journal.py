@@ -33,6 +33,7 @@ class Journal:
         self._undoing: list[Callable[[], Any]] = []
         self._storages: dict[int, list[torch.Tensor]] = {}  # of tensors yet to be written
         self.entries: dict[Table, Any] = {}  # as they were
+        self.asked_layouts: set[int] = set()  # storages, of tensors whose strides the code read
         self.tables = _Noting(self._note_table)
         self.sequences = _Noting(self._note_sequence)
         self.tensors = _Noting(self._note_tensor)
@@ -54,6 +55,16 @@ class Journal:
 
     def add(self, function: Callable[..., Any], *args: Any) -> None:
         self._undoing.append(partial(function, *args))
+
+    def note_generator(self, obj: Any) -> None:
+        """Does nothing unless it is a source of random numbers."""
+        cls, numpy = type(obj), sys.modules.get("numpy.random")
+        if cls is random.Random:
+            self.add(obj.setstate, obj.getstate())
+        elif cls is torch.Generator or (numpy and cls is numpy.RandomState):
+            self.add(obj.set_state, obj.get_state())
+        elif numpy and cls is numpy.Generator:
+            self.add(setattr, obj.bit_generator, "state", obj.bit_generator.state)
 
     def _note_table(self, table: Table) -> None:
         base = table.base

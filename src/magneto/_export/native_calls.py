@@ -5,26 +5,33 @@ from __future__ import annotations
 import copy
 import random
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from magneto._bytecode.instructions import NULL
 from magneto._export.forms import holds_tensors
 from magneto._record import pure, settling, stops
-from magneto._record.recorder import Recorder
 from magneto._record.stops import Stop, name_of
-from magneto._record.values import Constant, Input, Value
+from magneto._record.values import Constant, Input, Value, reals
+from magneto._torch import export_state
 from magneto._trace import steps
+
+if TYPE_CHECKING:
+    from magneto._export.recorder import ExportRecorder
 
 _CHANGEABLE = """random _random secrets uuid time datetime _datetime os posix nt numpy.random
     torch.random torch.distributed torch.cuda subprocess socket _socket"""
 _CHANGEABLE_MODULES = tuple(f"{name}." for name in _CHANGEABLE.split())
 _CHANGEABLE_BUILTINS = (input, id, hash, next, exec, eval)
+_SETTING = stops.NOT_EXPORTABLE._replace(
+    cause="{} changes a setting of the whole process, which a program cannot hold",
+    remedy="Set it before the export, and where the program runs.",
+)
 
 
 def as_constant(
-    r: Recorder, stop: Stop, callee: Value, args: list[Value], kwargs: dict[str, Value]
+    r: ExportRecorder, stop: Stop, callee: Value, args: list[Value], kwargs: dict[str, Value]
 ) -> Value | None:
     operands = [*args, *kwargs.values()]
     if stop.reason is not stops.UNKNOWN_CALL or stop.result is not NULL:
@@ -38,6 +45,11 @@ def as_constant(
     if not all(type(each) in (Input, Constant) or each in data for each in (callee, *operands)):
         return None
     given = [pure.literal(r, each) for each in data]
+    if export_state.is_setter(callee.real):
+        restore = None if kwargs else export_state.kernel_choice_restorer(callee.real, reals(args))
+        if restore is None:
+            raise Stop(_SETTING, name_of(callee.real))
+        r.journal.add(restore)
     before, generators = copy.deepcopy(given), _generator_states()
     result = settling.run_now(r, callee.real, args, kwargs)
     if generators != _generator_states():

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import re
+import types
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +16,9 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from magneto._torch import ambient
 
 outside_fake_mode: Any = unset_fake_temporarily
+_SETTER = re.compile(r"(^|_)set[_A-Z]")
+_KERNEL_CHOICE = re.compile(r"cudnn|mkldnn|onednn|fp32_precision")
+_DISABLING_MODULES = ("torch._dynamo.eval_frame", "torch._dynamo.external_utils")
 
 
 def is_fake(value: Any) -> bool:
@@ -57,7 +63,7 @@ def tensor_restorer(tensor: torch.Tensor, alias: torch.Tensor) -> Callable[[], N
             tensor.detach_()
         if tensor.is_leaf and tensor.requires_grad != requires_grad:
             tensor.requires_grad = requires_grad
-        if _C._storage_address(tensor) != _C._storage_address(alias):  # type: ignore[attr-defined]
+        if _placement(tensor) != _placement(alias):
             tensor.data = alias
         if version is not None and tensor._version != version:
             _C._autograd._unsafe_set_version_counter((tensor,), (version,))
@@ -65,8 +71,49 @@ def tensor_restorer(tensor: torch.Tensor, alias: torch.Tensor) -> Callable[[], N
     return restore
 
 
+def _placement(tensor: torch.Tensor) -> tuple[Any, ...]:
+    storage = _C._storage_address(tensor)  # type: ignore[attr-defined]
+    return storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
 def contents_restorer(alias: torch.Tensor) -> Callable[[], None]:
     with _C._DisableTorchDispatch():
         storage = alias.untyped_storage()
         saved = storage.clone()
-    return lambda: storage.copy_(saved) and None
+
+    def restore() -> None:
+        if storage.nbytes() != saved.nbytes():
+            storage.resize_(saved.nbytes())
+        storage.copy_(saved)
+
+    return restore
+
+
+def is_setter(function: Any) -> bool:
+    """Whether it is native, and changes one of torch's settings for the whole process."""
+    if type(function) is not types.BuiltinFunctionType:
+        return False
+    is_torchs = str(function.__module__).partition(".")[0] == "torch"
+    return is_torchs and bool(_SETTER.search(function.__name__))
+
+
+def kernel_choice_restorer(setter: Any, args: Sequence[Any]) -> Callable[[], None] | None:
+    """For the setters behind `cudnn.flags` and its like, which leave a graph as it is."""
+    getter = getattr(_C, setter.__name__.replace("set", "get"), None)
+    if getter is None or not args or not _KERNEL_CHOICE.search(setter.__name__):
+        return None
+    try:
+        before = getter(*args[:-1])
+    except (TypeError, RuntimeError):
+        return None
+    return (lambda: None) if before is None else partial(setter, *args[:-1], before)
+
+
+def never_compiled(function: Any) -> Any:
+    """The function under `torch.compiler.disable`, if this is its very wrapper."""
+    if type(function) is not types.FunctionType:
+        return None
+    # The attributes do not tell, as `functools.wraps` copies them to any other wrapper.
+    is_torchs = function.__globals__.get("__name__") in _DISABLING_MODULES
+    is_disabled = vars(function).get("_torchdynamo_disable")
+    return vars(function).get("_torchdynamo_orig_callable") if is_torchs and is_disabled else None
