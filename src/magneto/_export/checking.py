@@ -13,6 +13,7 @@ from magneto._export import dims
 from magneto._export.calls import Call
 from magneto._export.dims import Axis
 from magneto._export.forms import Form, Kind, Leaf, mismatch
+from magneto._export.layouts import Layout
 from magneto._export.proving import Floor
 from magneto._torch import export_programs
 from magneto._torch.export_sizes import InputSizes
@@ -33,7 +34,9 @@ class InputChecks:
         rules: dims.Rules,
         floors: dict[Axis, Floor],
         program: ExportedProgram,
+        layouts: dict[int, Layout],
     ) -> None:
+        self._layouts = layouts
         self.call, self._rules, self._floors = call, rules, floors
         self._paths = [leaf._replace(value=None) for leaf in leaves]
         self._expected = [
@@ -64,6 +67,10 @@ class InputChecks:
                 )
         if found := self._sizes.violation(values, self._name):
             raise mismatch(*found)
+        for index, layout in self._layouts.items():
+            if not layout.fits(values[index]):
+                strides = f"the strides {values[index].stride()}"
+                raise mismatch(leaves[index].path, layout.description(), strides)
 
     def write_into(self, program: ExportedProgram) -> None:
         """What torch does not check by itself, for a process that has only the file."""
@@ -75,6 +82,9 @@ class InputChecks:
                 export_programs.require_none(program, index, self._paths[index].path)
         for axis, least, _ in self._floors.values():
             export_programs.require_size(program, *axis, axis.name(self._paths), least)
+        for index, layout in self._layouts.items():
+            path, expected = self._paths[index].path, layout.description()
+            export_programs.require_layout(program, index, path, layout.condition, expected)
         export_programs.require_conditions(program, self._sizes, self._name)
 
     def _name(self, leaf: int, dim: int | None) -> str:

@@ -15,7 +15,7 @@ from magneto._export.calls import Call
 from magneto._export.forms import Form, Leaf
 from magneto._export.proving import Prover
 from magneto._export.translation import Captured
-from magneto._torch import export_programs
+from magneto._torch import export_dims, export_programs
 
 Example = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -30,14 +30,15 @@ def export(
     rules = dims.inferred(examples) if others else dims.declared(spec, call, leaves)
     chosen = min(examples, key=lambda each: _count_too_small(rules, each))
     given = [leaf.value for leaf in chosen]
-    captured = recording.capture(function, call, dims.traceable(rules, given), rules)
+    copies = dims.with_history(dims.traceable(rules, given), given)
+    captured = recording.capture(function, call, copies, rules)
     prover = Prover(captured, rules, leaves)
     program = _trace(captured, prover, call, dims.traceable(rules, given), rules)
     if constants := prover.constants():  # or they would stay symbols, with a range of one
         kept = {axis: rule for axis, rule in rules.items() if axis not in constants}
         values, rules, prover = dims.traceable(rules, given), kept, Prover(captured, kept, leaves)
         program = _trace(captured, prover, call, values, rules)
-    checks = checking.InputChecks(call, leaves, rules, prover.floors, program)
+    checks = checking.InputChecks(call, leaves, rules, prover.floors, program, captured.layouts)
     for index, each in enumerate(examples):
         _check_is_served(checks, each, "the example" if index == 0 else f"examples[{index - 1}]")
     return checking.with_checks(program, checks, captured.result)
@@ -101,10 +102,14 @@ def _trace(
     specs: list[Any] = [None] * len(values)
     for axis in rules:
         specs[axis.leaf] = (
-            Dim.AUTO if axis.dim is None else (specs[axis.leaf] or {}) | {axis.dim: Dim.AUTO}
+            export_dims.any_int(rules[axis].root.low)
+            if axis.dim is None
+            else (specs[axis.leaf] or {}) | {axis.dim: Dim.AUTO}
         )
     spec = call.form.plain(iter(specs)) if rules else None
-    program = export_programs.trace(captured.root, *call.plain(values), spec)
+    with export_dims.explaining_empty_ranges():
+        program = export_programs.trace(captured.root, *call.plain(values), spec)
+    export_dims.keep_negative_ranges(program)
     literals.spell_out(program.graph_module)
     export_programs.name_root(program, captured.model_class)
     return program

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from magneto._record.tensors.builder import GraphBuilder
 from magneto._record.tensors.inference import SizeInference
 from magneto._record.tensors.shape_rules import Shape
 from magneto._record.values import Input, Result, Value
-from magneto._torch import tensors
+from magneto._torch import export_state, tensors
 from magneto._torch.ambient import Ambient
 from magneto._trace import effects, steps
 from magneto._trace.graph import INPUT, Node
@@ -114,8 +113,8 @@ class ExportRecorder(Recorder):
             self.journal.note_field(owner, name, obj.real)
 
     def own(self, value: Value) -> Value:
-        if type(value.real) is random.Random and id(value.real) not in self.objects:
-            self.journal.add(value.real.setstate, value.real.getstate())
+        if id(value.real) not in self.objects:
+            self.journal.note_generator(value.real)
         return super().own(value)
 
     def apply(self, function: Callable[..., Any], args: list[Value]) -> Result:
@@ -127,6 +126,8 @@ class ExportRecorder(Recorder):
             return self.instead_of(stop, self.constant(function), args, {})
 
     def call(self, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Result:
+        if (inner := export_state.never_compiled(callee.real)) is not None:
+            return self.call(self.read(inner, steps.TRUE, inner, required=False), args, kwargs)
         if handler := HANDLERS.get(id(callee.real)):
             if (found := handler(self, *args, **kwargs)) is not None:
                 return found  # type: ignore[no-any-return]

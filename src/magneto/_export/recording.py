@@ -15,7 +15,7 @@ import torch
 from magneto._bytecode.instructions import NULL
 from magneto._collector import collecting_seldom
 from magneto._errors import ExportError, MagnetoWarning
-from magneto._export import fakes, polyfills, state
+from magneto._export import fakes, layouts, polyfills, state
 from magneto._export.calls import Call
 from magneto._export.dims import Rules
 from magneto._export.forms import Form, Kind, Leaf
@@ -37,6 +37,10 @@ _REMEDIES = {
     stops.UNKNOWN_CALL.remedy: "Do it before the export, and pass in what it gives.",
     stops.AUTOGRAD.remedy: "Leave it out of the exported code.",
 }
+_NOT_ON_META = stops.UNSUPPORTED._replace(
+    cause="an operation cannot run on the meta device ({})",
+    remedy="Make the model and the arguments under a FakeTensorMode instead, or use real ones.",
+)
 
 
 def capture(function: Any, call: Call, values: Sequence[Any], rules: Rules) -> Captured:
@@ -50,7 +54,7 @@ def _capture(function: Any, call: Call, values: Sequence[Any], rules: Rules) -> 
     with collecting_seldom(), export_state.outside_fake_mode(), journal.undoing():
         if ambient.Ambient(*ambient.current()).intercepted:
             raise ExportError("Cannot export under a dispatch mode, a transform or a JIT trace.")
-        values, has_fakes = fakes.replace(mirror.original, values, journal)
+        values, originals = fakes.replace(function, values, journal)
         mirror.note_names()
         named = call.form.rebuilt(iter(values))
         args, kwargs = call.split(named)
@@ -65,7 +69,7 @@ def _capture(function: Any, call: Call, values: Sequence[Any], rules: Rules) -> 
             if axis.dim is None
         }
         r = ExportRecorder(journal, set(ints))
-        with tensors.no_overrides(), fakes.pretending(r, has_fakes), _explaining(r):
+        with tensors.no_overrides(), fakes.pretending(r, bool(originals)), _explaining(r):
             result = _run(r, function, args, kwargs)
             form = Form.of(result.real, "the result")
             results = [_value_at(r, result, leaf) for leaf in form.leaves(result.real)]
@@ -73,7 +77,10 @@ def _capture(function: Any, call: Call, values: Sequence[Any], rules: Rules) -> 
             form.hide_text()
             replaced = state.replaced_buffers(r, mirror)
             _warn_of_lost_changes(r, mirror, named, leaves, results)
-            return Translator(r, mirror, leaves, ints).finish(form, results, replaced)
+            captured = Translator(r, mirror, leaves, ints).finish(form, results, replaced)
+            fakes.put_back(captured.root, originals)
+            captured.layouts = layouts.asked_of(values, journal.asked_layouts)
+            return captured
 
 
 def _slot(call: Call, args: Any, kwargs: Any, leaf: Leaf) -> tuple[int, Any]:
@@ -179,7 +186,10 @@ def _explaining(r: ExportRecorder) -> Iterator[None]:
     except HandBack as handing:
         error = explained(stops.NATIVE_FRAME, str(handing))
     except Abandon as abandon:
-        if abandon.thrown is not NULL:
+        has_meta = any(each.real.is_meta for each in r.graph.outside_tensors)
+        if has_meta and abandon.raised_at and isinstance(abandon.thrown, NotImplementedError):
+            error = explained(_NOT_ON_META, str(abandon.thrown).partition(". ")[0])
+        elif abandon.thrown is not NULL:
             error = abandon.thrown
             where = stops.explain(stops.RAISES, "", [(f.routine, f.pc) for f in r.frames])
             error.add_note(f"While exporting:\n{Line(where.filename, where.line)}")

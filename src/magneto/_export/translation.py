@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import fx
 
 from magneto._export import places
 from magneto._export.forms import Form, Leaf
+from magneto._export.layouts import Layout
 from magneto._export.places import Line
 from magneto._export.recorder import Assumption, ExportRecorder
 from magneto._export.state import Mirror, Replacement
@@ -71,6 +72,7 @@ class Captured:
     result: Form
     model_class: type | None
     compared: set[tuple[int, int]]  # the pairs of leaves that `is` told apart
+    layouts: dict[int, Layout] = field(default_factory=dict)  # of the leaves that the code asked
 
 
 class Translator:

@@ -73,6 +73,13 @@ def require_none(program: ExportedProgram, index: int, path: str) -> None:
     _add_guard(program, f"{source} is None", path, "None, as it is a constant", source)
 
 
+def require_layout(
+    program: ExportedProgram, index: int, path: str, condition: Callable[[str], str], expected: str
+) -> None:
+    source = _source(program, index)
+    _add_guard(program, condition(source), path, expected, f"{source}.stride()")
+
+
 def require_size(program: ExportedProgram, index: int, dim: Any, path: str, least: int) -> None:
     """torch checks a lower bound only if it is over 2."""
     formula = formula_of(user_inputs(program)[index].meta["val"].shape[dim])
