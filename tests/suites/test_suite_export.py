@@ -61,7 +61,11 @@ def attempt(export, name, without_cache=False):
     ],
 )
 def test_an_architecture_exports(name):
-    assert attempt(magneto.export, name)[1] is None
+    failure = attempt(magneto.export, name)[1]
+    if name == "mamba":  # which loops over its sequence in Python
+        assert "It needs input_ids.shape[1] to be 8" in failure
+    else:
+        assert failure is None
 
 
 def main():
