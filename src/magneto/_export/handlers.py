@@ -15,9 +15,9 @@ from magneto._record.polyfills.hooks import Handle
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import inputs, metadata
 from magneto._record.values import FALSE, NONE, TRUE, Constant, Drawn, Late, Result, Value
-from magneto._torch import export_dims, gradient_hooks, tensors, transforms
+from magneto._torch import export_dims, gradient_hooks, tensors
 from magneto._trace import steps
-from magneto._trace.graph import BY_VALUES, FIXED, Node
+from magneto._trace.graph import BY_VALUES, FIXED, Node, map_nodes
 
 if TYPE_CHECKING:
     from magneto._export.recorder import ExportRecorder
@@ -85,9 +85,19 @@ def _stride(r: ExportRecorder, /, *args: Value, **kwargs: Value) -> Value | None
 
 
 def _note_layout(r: ExportRecorder, tensor: Value) -> None:
-    """torch traces strides as constants or formulas of sizes, so the program has to check them."""
-    if not transforms.is_wrapped(tensor.real):
-        r.journal.asked_layouts.add(tensors.storage_id(tensor.real))
+    """torch traces strides as constants or formulas of sizes, so the program has to check them.
+
+    Most operations lay out their result like their operands, so all that it is made from counts.
+    """
+    seen, pending = r.memo.setdefault(_note_layout, set()), [tensor.node]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            if node.target != "contiguous":
+                map_nodes((node.args, node.kwargs), pending.append)
+    for each in r.graph.outside_tensors:
+        if each.content.node in seen:
+            r.journal.asked_layouts.add(tensors.storage_id(each.real))
 
 
 def _is_symbolic(r: ExportRecorder, value: Value) -> bool:
