@@ -117,6 +117,7 @@ def test_the_example_keeps_its_strides(x):
     [
         lambda x: x + 1 if x.is_contiguous() else x,
         lambda x: x + 1 if x[:, None].is_contiguous() else x,
+        lambda x: x + 1 if (x * 2).is_contiguous() else x,
         lambda x: x.as_strided((x.shape[0], 2), x.stride()) + 1,
     ],
 )
