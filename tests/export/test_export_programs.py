@@ -333,6 +333,8 @@ IDIOMS = {
 
 @pytest.mark.parametrize("name", IDIOMS)
 def test_idioms(name):
+    if name == "vmap" and torch.__version__ < "2.13":
+        pytest.skip("torch cannot save its own operators for vmap")
     others = [(torch.randn(size, 4),) for size in (1, 10)]
     check_export(IDIOMS[name], (torch.randn(3, 4),), others=others, dynamic_shapes=[{0: Dim("n")}])
 

@@ -16,15 +16,21 @@ leaves_of = pytree.tree_leaves
 
 
 def trace(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any) -> ExportedProgram:
-    return torch.export.export(
-        module,
-        args,
-        kwargs,
-        dynamic_shapes=spec,
-        strict=False,
-        # A guard would be checked by `module()` alone, and an assertion is part of the graph.
-        prefer_deferred_runtime_asserts_over_guards=True,
-    )
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    before = dict(hooks)
+    try:
+        return torch.export.export(
+            module,
+            args,
+            kwargs,
+            dynamic_shapes=spec,
+            strict=False,
+            # A guard would be checked by `module()` alone, and an assertion is part of the graph.
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+    finally:
+        for key in hooks.keys() - before.keys():  # torch 2.11 leaves one if the trace raises
+            del hooks[key]
 
 
 def name_root(program: ExportedProgram, cls: type | None) -> None:
