@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Time per step and peak memory of a whole training step, in each of torch.compile's modes.
+"""Time per step and peak memory of a whole training step, beside torch.compile's modes.
 
     python training.py [--device cuda] [--ways a,b]
 
@@ -52,7 +52,8 @@ def measure(way: str, device: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--ways", default=",".join(WAYS))
+    usual = ",".join(way for way in WAYS if "autotune" not in way)  # which takes many minutes
+    parser.add_argument("--ways", default=usual, help=f"of: {', '.join(WAYS)}")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:

@@ -259,6 +259,7 @@ def test_a_model_that_has_no_memory(context):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_is_refused():
     with pytest.raises(ExportError, match="the submodule 0 is TorchScript"):
         magneto.export(nn.Sequential(torch.jit.script(nn.ReLU())), (torch.ones(1),))

@@ -74,6 +74,8 @@ def verdicts(backend, names=(), limit=None):
         forms = [{}, *({form: True} for form in entry.supported_impls if form != "differentiable")]
         dtypes = [torch.float32, *[torch.complex64] * entry.supports_complex]
         samples = entry.optim_inputs_func(device="cpu")[-(limit or 0) :]
+        if entry.step_requires_closure and backend != "eager":  # it compiles dozens of graphs
+            samples = samples[:1]
         for sample, form, dtype in itertools.product(samples, forms, dtypes[: limit or None]):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
