@@ -417,3 +417,31 @@ def test_a_constant_argument_that_has_changed_is_refused():
             program.module()(x, *args)
     with pytest.raises(AssertionError, match="note: expected None"):
         reloaded(program).module()(x, 3, {}, parts)
+
+
+def test_an_attribute_that_is_returned_and_replaced_carries_over():
+    class Delay(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.previous = torch.zeros(2)
+
+        def forward(self, x):
+            previous, self.previous = self.previous, x * 2
+            return previous
+
+    module = magneto.export(Delay(), (torch.ones(2),)).module()
+    assert [module(torch.full((2,), value)).tolist() for value in (1.0, 2.0)] == [[0, 0], [2, 2]]
+
+
+@pytest.mark.parametrize("record", [magneto.export, lambda f, args: magneto.capture(f)(*args)])
+def test_a_refusal_under_autocast_leaves_no_block_open(record):
+    def function(x):
+        with torch.autocast("cpu"):
+            y = x @ x
+            return y + 1 if y.nonzero().shape[0] > 2 else y
+
+    with pytest.raises(ExportError):
+        record(function, (torch.ones(2, 2),))
+    assert not torch.is_autocast_enabled("cpu")
+    torch.autocast_increment_nesting()
+    assert torch.autocast_decrement_nesting() == 0

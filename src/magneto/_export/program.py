@@ -15,7 +15,7 @@ from magneto._export.calls import Call
 from magneto._export.forms import Form, Leaf
 from magneto._export.proving import Prover
 from magneto._export.translation import Captured
-from magneto._torch import export_dims, export_programs
+from magneto._torch import export_dims, export_programs, export_state
 
 Example = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -107,7 +107,7 @@ def _trace(
             else (specs[axis.leaf] or {}) | {axis.dim: Dim.AUTO}
         )
     spec = call.form.plain(iter(specs)) if rules else None
-    with export_dims.explaining_empty_ranges():
+    with export_dims.explaining_empty_ranges(), export_state.keeping_modes():
         program = export_programs.trace(captured.root, *call.plain(values), spec)
     export_dims.keep_negative_ranges(program)
     literals.spell_out(program.graph_module)

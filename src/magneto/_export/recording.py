@@ -75,6 +75,7 @@ def _capture(function: Any, call: Call, values: Sequence[Any], rules: Rules) -> 
             results = [_value_at(r, result, leaf) for leaf in form.leaves(result.real)]
             _check_nothing_hidden(r, result, results)
             form.hide_text()
+            state.note_used(r, results)
             replaced = state.replaced_buffers(r, mirror)
             _warn_of_lost_changes(r, mirror, named, leaves, results)
             captured = Translator(r, mirror, leaves, ints).finish(form, results, replaced)

@@ -126,10 +126,14 @@ def _is_like(after: Any, before: torch.Tensor) -> bool:
     )
 
 
+def note_used(r: ExportRecorder, results: list[Value]) -> None:
+    """Notes the nodes that the graph takes or the call gives."""
+    given = (inputs.inspect(r, each) for each in results if isinstance(each.real, torch.Tensor))
+    r.memo[_is_used] = used = {tensor.node for tensor in given}
+    map_nodes([(node.args, node.kwargs) for node in r.graph.nodes], used.add)
+
+
 def _is_used(r: ExportRecorder, tensor: Input) -> bool:
-    if _is_used not in r.memo:
-        r.memo[_is_used] = used = set[Any]()
-        map_nodes([(node.args, node.kwargs) for node in r.graph.nodes], used.add)
     return tensor.content.node in r.memo[_is_used]
 
 
