@@ -17,7 +17,6 @@ import magneto
 from support import assert_same
 
 STEPS = 9
-WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
 def train(entry, options, dtype, jit):
@@ -55,9 +54,6 @@ def judge(entry, options, dtype, backend):
         compiled, got = train(entry, options, dtype, lambda f: magneto.compile(f, backend=backend))
         assert_same(got, want, loose=backend != "eager")
     except Exception as error:
-        is_rounding = isinstance(error, AssertionError) and entry.step_requires_closure
-        if is_rounding and backend != "eager" and dtype in WIDER:  # inner iterations magnify it
-            return judge(entry, options, WIDER[dtype], backend)
         return WRONG, repr(error)
     stats = magneto.stats(compiled)
     # One optimizer changes its formula after a few steps.
@@ -74,8 +70,6 @@ def verdicts(backend, names=(), limit=None):
         forms = [{}, *({form: True} for form in entry.supported_impls if form != "differentiable")]
         dtypes = [torch.float32, *[torch.complex64] * entry.supports_complex]
         samples = entry.optim_inputs_func(device="cpu")[-(limit or 0) :]
-        if entry.step_requires_closure and backend != "eager":  # it compiles dozens of graphs
-            samples = samples[:1]
         for sample, form, dtype in itertools.product(samples, forms, dtypes[: limit or None]):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
