@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 from magneto._api.compiling import compile
 from magneto._api.control import reset, stats, wait
 from magneto._api.exporting import capture, export
+from magneto._api.installing import install, uninstall
 from magneto._api.marks import mark_dynamic, mark_static, mark_static_address, maybe_mark_dynamic
 from magneto._api.packs import load_cache, pack_cache
 from magneto._api.regions import nested_compile_region
 from magneto._api.stored import _load_compiled as _load_compiled
+from magneto._config import config
 from magneto._errors import ExportError, GraphBreakError, MagnetoWarning, ShapeMarkError
 from magneto._intrinsics import graph_break, is_compiling
 
@@ -25,8 +27,10 @@ __all__ = [
     "Stats",
     "capture",
     "compile",
+    "config",
     "export",
     "graph_break",
+    "install",
     "is_compiling",
     "list_backends",
     "load_cache",
@@ -41,6 +45,7 @@ __all__ = [
     "register_backend",
     "reset",
     "stats",
+    "uninstall",
     "wait",
 ]
 

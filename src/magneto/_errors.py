@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import warnings
+
+from magneto._config import config
 
 
 class GraphBreakError(RuntimeError):
@@ -33,10 +34,6 @@ class MagnetoWarning(UserWarning):
 _warned: set[object] = set()
 
 
-def is_strict() -> bool:
-    return os.environ.get("MAGNETO_STRICT", "") not in ("", "0")
-
-
 def warn_once(key: object, message: str) -> None:
     if key in _warned:
         return
@@ -50,7 +47,7 @@ def warn_once(key: object, message: str) -> None:
 
 def report_fault(what: str, error: Exception, consequence: str) -> None:
     """Warns once for each kind of fault; under MAGNETO_STRICT, raises it."""
-    if is_strict():
+    if config.strict:
         raise error
     detail = str(error).strip().partition("\n")[0][:300]
     warn_once(

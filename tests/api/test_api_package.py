@@ -3,10 +3,13 @@
 import magneto
 from support import run_python
 
-PUBLIC = """ExportError GraphBreakError MagnetoWarning ShapeMarkError Stats capture compile export
-    graph_break is_compiling list_backends load_cache lookup_backend mark_dynamic mark_static
-    mark_static_address maybe_mark_dynamic nested_compile_region pack_cache passes
-    register_backend reset stats wait""".split()
+PUBLIC = """
+    ExportError GraphBreakError MagnetoWarning ShapeMarkError Stats
+    capture compile config export graph_break install is_compiling
+    list_backends load_cache lookup_backend
+    mark_dynamic mark_static mark_static_address maybe_mark_dynamic nested_compile_region
+    pack_cache passes register_backend reset stats uninstall wait
+""".split()
 
 
 def test_public_names_are_exactly_the_promised_ones():

@@ -102,10 +102,14 @@ def test_deep_recursion_and_endless_recursion():
 
 
 def test_too_many_traces_names_what_changed_and_keeps_the_old_ones():
-    calls = [(torch.randn(n),) for n in range(2, limits.RECORDINGS + 6)]
+    calls = [(torch.randn(n),) for n in range(2, magneto.config.recompile_limit + 6)]
     counter, stats, messages = observe(lambda x: x.sin(), calls + calls[:3], dynamic=False)
     assert len(messages) == 1 and "recorded too often, as x changed" in messages[0]
-    assert (stats.recordings, stats.native_calls, counter.runs) == (limits.RECORDINGS, 4, 3)
+    assert (stats.recordings, stats.native_calls, counter.runs) == (
+        magneto.config.recompile_limit,
+        4,
+        3,
+    )
 
 
 def test_a_value_that_keeps_changing_becomes_a_break():
@@ -124,11 +128,11 @@ def test_a_value_that_keeps_changing_becomes_a_break():
 
 def test_unlike_models_of_one_class_do_not_use_up_each_others_traces():
     counter = CountingBackend()
-    for width in range(1, limits.RECORDINGS + 5):
+    for width in range(1, magneto.config.recompile_limit + 5):
         model = magneto.compile(torch.nn.Sequential(torch.nn.Linear(2, width)), backend=counter)
         for _ in range(2):
             model(torch.ones(2))
-    assert counter.runs == limits.RECORDINGS + 4
+    assert counter.runs == magneto.config.recompile_limit + 4
 
 
 def test_fullgraph_refuses_what_is_past_a_limit():

@@ -21,6 +21,7 @@ def compile(
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
     background: bool = ...,
+    verify: bool = ...,
     disable: bool = ...,
 ) -> Target: ...
 
@@ -35,6 +36,7 @@ def compile(
     fullgraph: bool = ...,
     dynamic: bool | None = ...,
     background: bool = ...,
+    verify: bool = ...,
     disable: bool = ...,
 ) -> Callable[[Target], Target]: ...
 
@@ -48,6 +50,7 @@ def compile(
     fullgraph: bool = False,
     dynamic: bool | None = None,
     background: bool = True,
+    verify: bool = False,
     disable: bool = False,
 ) -> Any:
     """Compiles a module, function, method or other callable. Works as a call or a decorator.
@@ -74,6 +77,7 @@ def compile(
         fullgraph: Raise `GraphBreakError` where the call would need more than one graph.
         dynamic: Whether graphs take tensors of any size: always, never, or (None) as needed.
         background: Whether calls go on while Inductor builds kernels. If False, they wait for it.
+        verify: Check each compiled graph against the uncompiled one.
         disable: Check the arguments, and return the uncompiled callable.
     """
     if model is not None:
@@ -86,6 +90,7 @@ def compile(
         fullgraph=fullgraph,
         dynamic=dynamic,
         background=background,
+        verify=verify,
     )
 
     def decorate(model: Any) -> Any:

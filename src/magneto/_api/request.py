@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from magneto._api import loading
+from magneto._config import config
 
 if TYPE_CHECKING:
     from magneto._runtime import Dispatcher
@@ -31,12 +32,14 @@ class Request:
         fullgraph: bool,
         dynamic: bool | None,
         background: bool,
+        verify: bool,
     ) -> None:
         from magneto import _backends
 
         check_flag("fullgraph", fullgraph)
         check_flag("dynamic", dynamic, optional=True)
         check_flag("background", background)
+        check_flag("verify", verify)
         if options is not None and not isinstance(options, Mapping):
             raise TypeError(f"options must be a dict or None, not {options!r}.")
         own_options = None if options is None else dict(options)
@@ -48,6 +51,7 @@ class Request:
             "fullgraph": fullgraph,
             "dynamic": dynamic,
             "background": background,
+            "verify": verify,
         }
 
 
@@ -63,6 +67,7 @@ class Compilation:
             backend=request.backend,
             fullgraph=request.arguments["fullgraph"],
             dynamic=request.arguments["dynamic"],
+            verify=request.arguments["verify"] or config.verify,
         )
         self.request = request
         self.dispatcher: Dispatcher = runtime.Dispatcher(target, settings)

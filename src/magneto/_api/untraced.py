@@ -14,6 +14,7 @@ class Settings:
     backend: object
     fullgraph: bool
     dynamic: bool | None
+    verify: bool
 
 
 class Dispatcher:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import os
 import threading
 import weakref
 
-from magneto._errors import warn_once
+from magneto._config import config
 from magneto._torch import cuda, cuda_capture
 
-BUDGET_VARIABLE = "MAGNETO_CUDA_GRAPH_MB"
 _DEFAULT_SHARE = 0.05  # of the device's memory
 _DRIVER_BYTES_PER_LAUNCH = 8192  # on the device and the host, which no allocator of torch's sees
 _WORTH_RETURNING = 16 << 20
@@ -18,21 +15,8 @@ _WORTH_RETURNING = 16 << 20
 
 def chosen_budget() -> int | None:
     """In bytes for each device; None if the user has set none."""
-    text = os.environ.get(BUDGET_VARIABLE, "").strip()
-    if not text:
-        return None
-    try:
-        megabytes = float(text)
-    except ValueError:
-        megabytes = math.nan
-    if not 0 <= megabytes < math.inf:
-        warn_once(
-            BUDGET_VARIABLE,
-            f"{BUDGET_VARIABLE}={text!r} is not a size, so the default budget applies. "
-            "Set it to a number of megabytes, or to 0 to turn CUDA graphs off.",
-        )
-        return None
-    return int(megabytes * (1 << 20))
+    megabytes = config.cuda_graph_mb
+    return None if megabytes is None else int(megabytes * (1 << 20))
 
 
 def driver_bytes(launches: int) -> int:

@@ -232,7 +232,7 @@ class Replayer:
                 capture.charge = gpu.admit(stream, pool, demand, capture.launches)
                 return capture
             self._excessive_demand = demand
-        self._refuse(prospect, f"it does not fit in {memory.BUDGET_VARIABLE}")
+        self._refuse(prospect, "it does not fit in MAGNETO_CUDA_GRAPH_MB")
         return None
 
     def _release_workspaces(self) -> None:

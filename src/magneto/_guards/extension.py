@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import os
 
+from magneto._config import config
 from magneto._torch import memory_layout
 
 try:
@@ -14,7 +14,7 @@ except ImportError:
 
 
 def is_usable() -> bool:
-    return os.environ.get("MAGNETO_EXTENSION") != "0" and _works()
+    return config.extension and _works()
 
 
 @functools.cache

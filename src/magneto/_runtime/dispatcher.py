@@ -36,7 +36,7 @@ def _family(target: Any) -> Any:
 class Dispatcher:
     def __init__(self, target: Any, settings: Settings) -> None:
         is_transformed = transforms.transformed_function(target) is not None
-        key = settings.backend.key, settings.fullgraph, settings.dynamic, is_transformed
+        key = settings, is_transformed
         shared = _programs.setdefault(family := _family(target), {})
         self.program = shared.get(key) or shared.setdefault(key, Program(settings, family))
         self.counts = Counts()

@@ -1,7 +1,6 @@
 """How many traces are kept. Past a limit, the code in question runs natively."""
 
 PATIENT_RECORDINGS = 8  # at one site, after which a value that keeps changing causes a break
-RECORDINGS = 24  # calls of one compiled callable that record at one site
 SEGMENTS = 256  # at one site, for all the callables that share it
 SITES = 2000  # in one program
 IDLE_SEGMENTS = 1000  # in a row, with no graph

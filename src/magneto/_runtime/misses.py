@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from magneto._backends import GraphInput, NeedsConcreteValues
 from magneto._bytecode.instructions import NULL
 from magneto._collector import collecting_seldom
+from magneto._config import config
 from magneto._errors import GraphBreakError, report_fault, warn_once
 from magneto._runtime import limits, persistence, restoring
 from magneto._runtime.generalising import learn_from_miss
@@ -31,7 +32,7 @@ def may_record(call: Progress, counts: Counts, is_first_visit: bool) -> bool:
         site.is_native = True
         warn_of_limit(call, f"it breaks at over {limits.SITES} places")
         return False
-    too_many_calls = is_first_visit and counts.recordings_at[site] >= limits.RECORDINGS
+    too_many_calls = is_first_visit and counts.recordings_at[site] >= config.recompile_limit
     if not too_many_calls and site.recordings < limits.SEGMENTS:
         return True
     if not site.is_full:

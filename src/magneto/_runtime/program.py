@@ -34,6 +34,7 @@ class Settings:
     backend: Backend
     fullgraph: bool
     dynamic: bool | None
+    verify: bool
 
 
 def root(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

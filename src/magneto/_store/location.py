@@ -7,9 +7,9 @@ import stat
 import sys
 from pathlib import Path
 
+from magneto._config import config
 from magneto._errors import warn_once
 
-DEFAULT_MEGABYTES = 4096
 # The chosen folder may hold anything. Magneto reads, writes and deletes in this one alone.
 _OWN = "magneto-entries"
 
@@ -18,12 +18,8 @@ class Unusable(Exception):
     """Says why there is no cache, and what to do about it."""
 
 
-def is_enabled() -> bool:
-    return os.environ.get("MAGNETO_CACHE", "").lower() not in ("0", "off", "false", "no")
-
-
 def chosen_folder() -> Path:
-    if chosen := os.environ.get("MAGNETO_CACHE_DIR"):
+    if chosen := config.cache_dir:
         return Path(os.path.abspath(os.path.expanduser(chosen)))
     if sys.platform == "win32":
         base = os.environ.get("LOCALAPPDATA", "")
@@ -35,18 +31,7 @@ def chosen_folder() -> Path:
 
 
 def size_limit() -> int:
-    text = os.environ.get("MAGNETO_CACHE_MB") or str(DEFAULT_MEGABYTES)
-    try:
-        if (limit := int(float(text) * 2**20)) >= 0:
-            return limit
-    except (ValueError, OverflowError):
-        pass
-    warn_once(
-        ("cache size", text),
-        f"MAGNETO_CACHE_MB is {text!r}, so Magneto's cache is capped at {DEFAULT_MEGABYTES} MB. "
-        "Set it to a number of megabytes.",
-    )
-    return DEFAULT_MEGABYTES * 2**20
+    return int(config.cache_mb * 2**20)
 
 
 def exposure(status: os.stat_result) -> str | None:
@@ -60,7 +45,7 @@ def exposure(status: os.stat_result) -> str | None:
 
 def require_folder(create: bool) -> Path:
     """Magneto's own folder, which need not exist unless `create`. Raises Unusable or OSError."""
-    if not is_enabled():
+    if not config.cache:
         raise Unusable("Magneto's cache is switched off. Unset MAGNETO_CACHE to use it.")
     chosen = chosen_folder()
     if not chosen.is_absolute():
@@ -90,7 +75,7 @@ def _make_private(folder: Path) -> None:
 
 def usable_folder(create: bool) -> Path | None:
     """As `require_folder`, but gives None, with one warning for each cause."""
-    if not is_enabled():
+    if not config.cache:
         return None
     try:
         return require_folder(create)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from magneto._backends.backend import Backend
 from magneto._backends.inputs import GraphInput, with_examples
 from magneto._backends.isolation import compile_lock
 from magneto._backends.variants import MAX_VARIANTS, compile_variant, may_vary
+from magneto._config import config
 from magneto._errors import report_fault, warn_once
 from magneto._tiers import layouts, names, shelf
 from magneto._tiers.built import Built, Failure, Form
@@ -38,8 +38,7 @@ def may_go_by_time(backend: Backend, state: ambient.Ambient) -> bool:
     """If not, runs must repeat: calls wait for their kernels, and no clock decides anything."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return False
-    is_off = os.environ.get("MAGNETO_BACKGROUND") == "0"
-    return backend.background and not state.deterministic and not is_off
+    return backend.background and not state.deterministic and config.background
 
 
 def _may_compile_now(state: ambient.Ambient) -> bool:
