@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import gc
 import json
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -45,6 +46,29 @@ def in_fresh_process(script: str, *arguments: str, **variables: str) -> dict[str
 def report(row: dict[str, Any]) -> None:
     rounded = {key: round(v, 4) if isinstance(v, float) else v for key, v in row.items()}
     print(json.dumps(rounded), flush=True)
+
+
+def measure_each(
+    measure: Callable[[str, str], dict[str, float]],
+    kind: str,
+    known: Iterable[str],
+    usual: Iterable[str],
+) -> None:
+    """The command line of a script that runs `measure(name, device)` in a process for each name."""
+    script = sys.modules[measure.__module__]
+    parser = argparse.ArgumentParser(description=str(script.__doc__).splitlines()[0])
+    option, choices = f"--{kind}s", f"of: {', '.join(known)}"
+    parser.add_argument(option, dest="names", default=",".join(usual), help=choices)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        with torch.no_grad():
+            print(json.dumps(measure(args.names, args.device)))
+        return
+    for name in args.names.split(","):
+        flags = ["--child", option, name, "--device", args.device]
+        report({kind: name} | in_fresh_process(str(script.__file__), *flags))
 
 
 def status_mb(field: str) -> float:

@@ -9,19 +9,15 @@ The two are timed in turns in one process, so that a host whose speed drifts tre
 
 from __future__ import annotations
 
-import argparse
-import json
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 import magneto
 import zoo
 from measure import check, timed
-from probes import in_fresh_process, report
+from probes import measure_each
 
 SETTLING_CALLS = 30  # enough for the tiers to be compared
 TURNS, SECONDS = 20, 2.0
@@ -61,20 +57,5 @@ def measure(model: str, device: str) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--models", default=",".join(zoo.ZOO))
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.child:
-        with torch.no_grad():
-            print(json.dumps(measure(args.models, args.device)))
-        return
-    for model in args.models.split(","):
-        flags = ["--child", "--models", model, "--device", args.device]
-        report({"model": model} | in_fresh_process(__file__, *flags))
-
-
 if __name__ == "__main__":
-    main()
+    measure_each(measure, "model", zoo.ZOO, usual=zoo.ZOO)

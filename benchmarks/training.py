@@ -9,8 +9,6 @@ graph's own memory shows only in the second. `first_peak_mb` is the most allocat
 
 from __future__ import annotations
 
-import argparse
-import json
 import time
 from functools import partial
 
@@ -19,7 +17,7 @@ import torch
 import magneto
 import zoo
 from measure import check, per_call
-from probes import in_fresh_process, profile, report
+from probes import measure_each, profile
 from steady import settle
 
 MODES = ("default", "reduce-overhead", "max-autotune")
@@ -49,21 +47,6 @@ def measure(way: str, device: str) -> dict[str, float]:
     return figures | {"first_peak_mb": first["peak_mb"]}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", default="cpu")
-    usual = ",".join(way for way in WAYS if "autotune" not in way)  # which takes many minutes
-    parser.add_argument("--ways", default=usual, help=f"of: {', '.join(WAYS)}")
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.child:
-        with torch.no_grad():
-            print(json.dumps(measure(args.ways, args.device)))
-        return
-    for way in args.ways.split(","):
-        flags = ["--child", "--ways", way, "--device", args.device]
-        report({"way": way} | in_fresh_process(__file__, *flags))
-
-
 if __name__ == "__main__":
-    main()
+    quick = [way for way in WAYS if "autotune" not in way]  # which takes many minutes
+    measure_each(measure, "way", WAYS, usual=quick)

@@ -97,4 +97,5 @@ if __name__ == "__main__":
     parser.add_argument("--backend", default="eager")
     parser.add_argument("--limit", type=int, help="samples of each optimizer")
     args = parser.parse_args()
+    magneto.config.background = False  # or a sample ends before its kernels are built
     sys.exit(report(verdicts(args.backend, args.names, args.limit))[WRONG] > 0)
