@@ -5,24 +5,38 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from magneto._backends import Backend, GraphInput, NeedsConcreteValues
+from magneto._backends.attempt import Compiled
 from magneto._torch import ambient, distributed, tensors
 from magneto._trace.graph import Graph, Node
 from magneto._trace.segment import GraphTraits
 
-Compiled = Callable[..., Any]
 log = logging.getLogger("magneto.tiers")
 
 
 class Staged(Protocol):
-    """A graph that is compiled after it has been handed over, such as by the tiers."""
+    """A graph that has been handed over. Its code may come later, as it does from the tiers."""
 
     run: Compiled
     meanwhile: Compiled | None
     on_change: Callable[[bool], None]
     on_refusal: Callable[[], None] | None
+
+    def start(self, inputs: Sequence[GraphInput]) -> None: ...
+    def put_off(self) -> None: ...
+    def stop(self) -> None: ...
+
+
+class Ready:
+    """A Staged whose code is there already."""
+
+    def __init__(self, run: Compiled, tier: int = 2) -> None:
+        self.run, self.tier = run, tier
+        self.meanwhile: Compiled | None = None
+        self.on_change: Callable[[bool], None] = lambda is_untried: None
+        self.on_refusal: Callable[[], None] | None = None
 
     def start(self, inputs: Sequence[GraphInput]) -> None: ...
     def put_off(self) -> None: ...
@@ -36,17 +50,14 @@ def hand_over(
     backend: Backend,
     examples: Sequence[GraphInput],
     constants: Mapping[Node, int] | None = None,
-) -> Staged | Compiled:
-    """A Staged is not callable, and is yet to be started.
-
-    `constants` are put in the place of some inputs.
-    """
+) -> Staged:
+    """The result is yet to be started. `constants` are put in the place of some inputs."""
     if traits.communicates:  # workers have no process group, and a CUDA graph is rehearsed
         gm = graph.to_fx(dict(constants or {}))
         if _is_watched(state):  # a checkpoint would stop its second run at another collective
-            return gm.forward
+            return Ready(gm.forward, tier=1)
         with ambient.for_compiling(state):
-            return backend.compile(gm, examples, communicates=True)
+            return Ready(backend.compile(gm, examples, communicates=True))
     if distributed.is_initialized() and _fuses_gradients_of_weights(state, backend, examples):
         from magneto._runtime.buckets import cutting
         from magneto._runtime.buckets.choosing import ByBuckets
@@ -80,8 +91,6 @@ def _compile_now(
     written = tuple(index for index, each in enumerate(examples) if each.written)
     traits = traits._replace(written=written, saved=(), specialize_on=())
     made = _hand_over_whole(graph, traits, state, backend, examples, {})
-    if callable(made):
-        return made
     made.on_refusal = _refuse
     made.start(examples)
     made.on_refusal = None
@@ -99,7 +108,7 @@ def _hand_over_whole(
     backend: Backend,
     examples: Sequence[GraphInput],
     constants: dict[Node, int],
-) -> Staged | Compiled:
+) -> Staged:
     replaying = None
     if backend.inductor_settings is not None and not _is_watched(state):
         from magneto._tiers import NotPortable, Tiers
@@ -114,7 +123,7 @@ def _hand_over_whole(
                 log.info("A graph is compiled in this process: %s.", reason)
     with ambient.for_compiling(state):
         compiled = backend.compile(graph.to_fx(constants), examples)
-    return replaying(compiled) if replaying and not backend.replays else compiled
+    return Ready(replaying(compiled) if replaying and not backend.replays else compiled)
 
 
 def _replaying(

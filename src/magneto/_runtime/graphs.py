@@ -103,10 +103,13 @@ class GraphRunner:
                 raise
             report_fault(f"The backend {backend.name} failed", error, _UNCOMPILED)
             return self._run_uncompiled(self._graph.to_fx().forward)
-        if callable(made):
-            self._use(made, is_untried=True)
-        else:
-            self._climb(made, examples, may_refuse)
+        self._climb(made, examples, may_refuse)
+
+    @property
+    def tier(self) -> int:
+        """1 while the recorded graph serves, and 2 once the backend's code does."""
+        # What has no tiers of its own is compiled before it runs.
+        return getattr(self._tiers, "tier", 2) if self._tiers else 1
 
     def _climb(self, tiers: Staged, examples: Sequence[GraphInput], may_refuse: bool) -> None:
         self._tiers = tiers

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from magneto._backends import Backend, GraphInput
+from magneto._backends.attempt import Compiled
 from magneto._errors import report_fault
 from magneto._runtime import limits
-from magneto._runtime.compiling import Compiled, hand_over
+from magneto._runtime.compiling import hand_over
 from magneto._torch import ambient
 from magneto._trace.graph import Graph
 from magneto._trace.segment import GraphTraits
@@ -63,15 +64,13 @@ class ChosenSizes:
             examples.append(replace(self._described[position], example=example, dynamic_dims=free))
         constants = {self._graph.inputs[position]: size for position, size in sizes.items()}
         made = hand_over(self._graph, self._traits, self._state, self._backend, examples, constants)
-        if not callable(made):
-            made.meanwhile = partial(self._run_general, sizes)
-            made.start(examples)
+        made.meanwhile = partial(self._run_general, sizes)
+        made.start(examples)
 
         def run(*values: Any) -> Any:
             if any(values[position].stride() != strides for position, strides in layouts):
                 return self._general(*values)
-            compiled = made if callable(made) else made.run
-            return compiled(*[values[position] for position in kept])
+            return made.run(*[values[position] for position in kept])
 
         return run
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import pickle
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from magneto import _journal
 from magneto._backends.attempt import Accepts, Compiled, NeedsConcreteValues, predicate
 from magneto._backends.backend import Backend
 from magneto._backends.inputs import GraphInput, with_examples
@@ -54,6 +56,7 @@ def _may_compile_now(state: ambient.Ambient) -> bool:
 class _Variant:
     accepts: Accepts | None
     run: Compiled
+    has_kernels: bool
 
 
 class Tiers:
@@ -78,6 +81,7 @@ class Tiers:
         self._job: Job | None = self._job_for(inputs)  # the one under way
         self._on_gpu = self._job.cuda_device is not None
         self._awaited: Ticket | Built | None = None
+        self._compile, self._asked_at = _journal.current(), 0.0
         self._variants: list[_Variant] = []
         self._attempts_left = MAX_VARIANTS if self._varies else 1
         self._recorded: Compiled | None = None
@@ -86,6 +90,10 @@ class Tiers:
         self.meanwhile: Compiled | None = None  # serves in place of the recorded graph
         self.on_change: Callable[[bool], None] = lambda is_untried: None  # `run` may be another
         self.on_refusal: Callable[[], None] | None = None  # the graph should be recorded anew
+
+    @property
+    def tier(self) -> int:
+        return 2 if any(variant.has_kernels for variant in self._variants) else 1
 
     def start(self, inputs: Sequence[GraphInput]) -> None:
         with compile_lock(), tensors.no_overrides():
@@ -173,6 +181,7 @@ class Tiers:
 
     def _seek(self, inputs: Sequence[GraphInput]) -> None:
         self._attempts_left -= 1
+        self._asked_at = time.time()
         self._guarded(self._request, inputs)
         self._finish_if_blocking()
         if type(self._awaited) is Built and self._awaited.form in _QUICK_TO_LOAD:
@@ -214,11 +223,12 @@ class Tiers:
         if built.form is Form.LOCAL and not may_compile:
             return unfinished.pop(self, None)  # its next call has the right modes
         log.info("Kernels are ready: %s. %s", built.form.value, built.remark)
+        loading_from = time.time()
         with ambient.for_compiling(self._state):
             if built.form is Form.LOCAL:
                 self._compile_here(layouts.stand_ins(job.inputs, None))
             elif built.form is Form.UNCOMPILED:
-                self._add(predicate(built.conditions), self._lower_tier())
+                self._add(predicate(built.conditions), None)
             else:
                 try:
                     kernels = built.load()
@@ -231,6 +241,15 @@ class Tiers:
                 self._add_kernels(job, kernels, built.conditions)
         self._job = self._awaited = None
         unfinished.pop(self, None)
+        if built.form is not Form.UNCOMPILED:
+            self._note_arrival(awaited, time.time() - loading_from)
+
+    def _note_arrival(self, awaited: Ticket | Built, loading: float) -> None:
+        """The time for which they lay ready, with no call to take them up, does not count."""
+        answered_at = awaited.answered_at if isinstance(awaited, Ticket) else None
+        building = max(answered_at - self._asked_at, 0.0) if answered_at else 0.0
+        is_cached = isinstance(awaited, Built)
+        _journal.note_kernels(self._compile, self._asked_at, building + loading, is_cached)
 
     def _compile_here(self, inputs: Sequence[GraphInput]) -> None:
         compiler, rebuild = (
@@ -259,15 +278,17 @@ class Tiers:
 
     def _decide(self, index: int, name: str, kernels: Compiled, kernels_win: bool) -> None:
         self._variants[index].run = kernels if kernels_win else self._lower_tier()
+        self._variants[index].has_kernels = kernels_win
         if kernels_win:
             self._recorded = None
             shelf.note_proven(name)
         self._publish(is_untried=False)
 
-    def _add(self, accepts: Accepts | None, run: Compiled) -> None:
+    def _add(self, accepts: Accepts | None, kernels: Compiled | None) -> None:
+        """Without kernels, the recorded graph serves the calls that it accepts."""
         if accepts is None:
             self._attempts_left = 0
-        self._variants.append(_Variant(accepts, run))
+        self._variants.append(_Variant(accepts, kernels or self._lower_tier(), bool(kernels)))
         self._publish(is_untried=True)
 
     def _publish(self, is_untried: bool) -> None:
@@ -291,5 +312,5 @@ class Tiers:
                 report_fault(what, error, "Such calls run the graph uncompiled.")
 
     def _give_up(self) -> None:
-        self._add(None, self._lower_tier())
+        self._add(None, None)
         self.stop()

@@ -7,6 +7,7 @@ import enum
 import os
 import signal
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -35,6 +36,7 @@ class Ticket:
         self.keep = keep
         self.reply = b""
         self.outcome: Outcome | None = None
+        self.answered_at: float | None = None  # as `time.time()` has it
 
 
 class Pool:
@@ -129,6 +131,7 @@ class Pool:
             except Exception:  # whoever waits for the ticket must still be woken
                 traceback.print_exc()
             with self._changed:
+                ticket.answered_at = time.time()
                 ticket.request, ticket.outcome = b"", outcome
                 del self._pending[name]
                 self._changed.notify_all()
