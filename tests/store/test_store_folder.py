@@ -11,7 +11,7 @@ import pytest
 
 import magneto
 from magneto import _errors
-from magneto._store import folder, location, upkeep
+from magneto._store import environment, folder, location, upkeep
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +94,7 @@ def test_the_least_recently_used_go_and_other_files_stay(cache, monkeypatch):
     assert [key for key in "abcd" if folder.read("sample", key)] == ["a", "c", "d"]
     assert not folder.write("sample", "huge", bytes(2**21))
     upkeep.clear()
-    assert upkeep.total_size() == 0 and all(path.exists() for path in others)
+    assert upkeep.items() == [] and all(path.exists() for path in others)
 
 
 def test_a_bad_cap_is_named(monkeypatch):
@@ -142,6 +142,6 @@ def test_writers_that_race_and_get_killed_leave_whole_entries():
 
 
 def test_environment_key_names_its_parts():
-    parts = folder.environment_key()
+    parts = environment.environment_key()
     assert list(parts) == ["python", "torch", "magneto", "hardware"]
     assert parts["magneto"].startswith(magneto.__version__)

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import magneto
-from magneto._store import environment, folder, upkeep
+from magneto._store import contents, folder, upkeep
 from support import run_python
 
 FORMAT_1 = Path(__file__).with_name("format_1.pack")
-MADE_ON = {"python": "a Python", "torch": "a torch", "magneto": "0.0.1", "hardware": "a processor"}
+RELEASED = Path(__file__).with_name("release_0_1_0.pack")  # never made again
 
 
 @pytest.fixture(autouse=True)
@@ -87,13 +87,45 @@ def test_loading_adds_to_the_traces_that_are_there(tmp_path, use_cache):
     assert (magneto.stats().recordings, magneto.stats().graph_runs) == (0, 2)
 
 
-def test_format_1_can_be_opened(monkeypatch):
+def test_format_1_can_be_opened():
     with pytest.warns(magneto.MagnetoWarning, match="made by Magneto 0.0.1"):
-        assert magneto.load_cache(FORMAT_1) == 0
-    assert upkeep.items() == []
-    monkeypatch.setattr(environment, "_fixed_parts", lambda: MADE_ON)
-    assert magneto.load_cache(FORMAT_1) == 2
+        assert magneto.load_cache(FORMAT_1) == 2
     assert (folder.read("kernels", "a key"), folder.read("traces", "a key")) == (b"code", b"steps")
+
+
+def members_of(pack):
+    with zipfile.ZipFile(pack) as archive:
+        return {name: archive.read(name) for name in archive.namelist() if name != "manifest.json"}
+
+
+def cached():
+    return {item.path.name: folder.read_entry(item.path) for item in upkeep.items()}
+
+
+def test_a_real_pack_of_an_earlier_release_is_loaded_whole_and_ignored(tmp_path):
+    members = members_of(RELEASED)
+    assert {name.partition("-")[0] for name in members} == {"index", "traces"}
+    for _ in range(2):  # the second time, each index meets its like
+        with pytest.warns(magneto.MagnetoWarning, match="only that release uses them"):
+            assert magneto.load_cache(RELEASED) == len(members)
+        assert cached() == members
+    magneto.pack_cache(tmp_path / "again.pack")
+    assert members_of(tmp_path / "again.pack") == members
+
+    [function] = contents.functions(upkeep.items())
+    assert (function.title, len(function.traces)) == ("model.py:wave", 2)
+    source = "def wave(x):\n    return x.sin() + 1\n"  # what the pack was made from
+    exec(compile(source, "model.py", "exec"), names := {"__name__": "model"})
+    compiled, x = magneto.compile(names["wave"], backend="eager"), torch.ones(2)
+    assert torch.equal(compiled(x), x.sin() + 1) and magneto.stats().recordings == 1
+
+
+@pytest.mark.parametrize("data", [b"\x80 no JSON", b'{"format": 2, "rows": 0}', b"[]"])
+def test_an_index_of_another_format_is_carried_as_it_is(tmp_path, data):
+    folder.write("index", "key", data)
+    magneto.pack_cache(tmp_path / "a.pack")
+    assert magneto.load_cache(tmp_path / "a.pack") == 1
+    assert folder.read("index", "key") == data and contents.functions(upkeep.items()) == []
 
 
 @pytest.mark.parametrize(

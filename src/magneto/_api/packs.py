@@ -28,7 +28,8 @@ def load_cache(path: str | os.PathLike[str]) -> int:
     """Adds a pack's entries to the disk cache, and gives their number.
 
     A pack is executable code, so load only one that you trust. If it is damaged, of a later format
-    or for another kind of machine, this raises ValueError and leaves the cache as it was.
+    or for another kind of machine, this raises ValueError and leaves the cache as it was. One from
+    another release is loaded whole, with a warning that only that release uses its entries.
     """
     from magneto._store import packs
 

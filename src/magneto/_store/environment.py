@@ -39,9 +39,14 @@ def _fixed_parts() -> dict[str, str]:
     return {
         "python": f"{sys.implementation.name} {sys.version.split()[0]} -O{sys.flags.optimize}",
         "torch": f"{torch.__version__} {torch.version.git_version}",
-        "magneto": f"{magneto.__version__} {_source_fingerprint()}",
+        "magneto": release(),
         "hardware": f"{sys.platform} {torch.backends.cpu.get_cpu_capability()} {_processor()}",
     }
+
+
+@functools.cache
+def release() -> str:
+    return f"{magneto.__version__} {_source_fingerprint()}"
 
 
 def _source_fingerprint() -> str:

@@ -1,6 +1,7 @@
 """Entries on disk. Whatever goes wrong with them, the caller only finds one missing.
 
-A kind is a lower-case word. A key is any text, and should include `environment_key()`.
+A kind is a lower-case word. A key is any text, and must include `environment_key()`: by that,
+no release is ever given an entry that another one wrote.
 """
 
 from __future__ import annotations
@@ -13,9 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from magneto._store import location, upkeep
-from magneto._store.environment import environment_key
-
-__all__ = ["environment_key", "locked", "read", "remove", "unpacked", "write"]
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 _LOCK_PATIENCE = 2.0  # seconds

@@ -1,20 +1,24 @@
-"""For one program: which segments are on disk, and which sizes and numbers have varied."""
+"""For one program: which segments are on disk, and which sizes and numbers have varied.
+
+It is the one kind of entry that other releases read, to list it or to merge it with a pack's. So it
+is JSON, with a format of its own.
+"""
 
 from __future__ import annotations
 
 import hashlib
-import pickle
+import json
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from magneto._store import folder
-from magneto._store.fingerprints import fingerprint
 
 if TYPE_CHECKING:
     from magneto._interp.frames import Position
     from magneto._trace.segment import Arrival
 
+FORMAT = 1
 KIND, SEGMENT_KIND = "index", "traces"
 MAX_AGE = 32  # processes that recorded something else for the program, and never used this
 MAX_ROWS = 256  # at one site
@@ -73,22 +77,28 @@ class Index:
 
 
 def site_key(positions: Sequence[Position], arrival: Arrival) -> str:
+    from magneto._store.fingerprints import fingerprint  # it needs torch, and the rest does not
 
     parts = [(fingerprint(each.routine.code), each.pc, each.empty) for each in positions]
     return hashlib.sha256(repr((parts, arrival.name)).encode()).hexdigest()[:32]
 
 
 def read_index(program: str) -> Index:
-    return _parsed(folder.read(KIND, program))
+    found = parsed(folder.read(KIND, program))
+    return found[1] if found else Index()
+
+
+def segment_key(program: str, digest: str) -> str:
+    return f"{program} {digest}"
 
 
 def read_segment(program: str, digest: str) -> bytes | None:
-    return folder.read(SEGMENT_KIND, f"{program} {digest}")
+    return folder.read(SEGMENT_KIND, segment_key(program, digest))
 
 
 def write_segment(program: str, site: str, data: bytes) -> str | None:
     digest = hashlib.sha256(site.encode() + data).hexdigest()[:32]
-    return digest if folder.write(SEGMENT_KIND, f"{program} {digest}", data) else None
+    return digest if folder.write(SEGMENT_KIND, segment_key(program, digest), data) else None
 
 
 def update(program: str, newer: Index, unused: Container[str]) -> None:
@@ -98,16 +108,38 @@ def update(program: str, newer: Index, unused: Container[str]) -> None:
         before = index.digests()
         index.add(newer)
         index.age(unused)
-        if folder.write(KIND, program, pickle.dumps(index)):
+        if folder.write(KIND, program, _as_json(program, index)):
             for digest in before - index.digests():
-                folder.remove(SEGMENT_KIND, f"{program} {digest}")
+                folder.remove(SEGMENT_KIND, segment_key(program, digest))
 
 
 def merged(older: bytes | None, newer: bytes) -> bytes:
-    index = _parsed(older)
-    index.add(_parsed(newer))
-    return pickle.dumps(index)
+    """Of one program. An index that this release cannot read is passed on as it is."""
+    old, new = parsed(older), parsed(newer)
+    if not (old and new):
+        return newer
+    program, index = old
+    index.add(new[1])
+    return _as_json(program, index)
 
 
-def _parsed(data: bytes | None) -> Index:
-    return Index() if data is None else pickle.loads(data)
+def parsed(data: bytes | None) -> tuple[str, Index] | None:
+    """The program and its index, or None if the format is another."""
+    try:
+        fields = json.loads(data or b"")
+        if fields["format"] != FORMAT:
+            return None
+        rows = {site: [Row(*row) for row in rows] for site, rows in fields["rows"].items()}
+        histories = {
+            (script, site): History(frozenset(values), {k: frozenset(v) for k, v in dims.items()})
+            for script, site, values, dims in fields["histories"]
+        }
+        return fields["program"], Index(rows, histories)
+    except (LookupError, TypeError, ValueError):
+        return None
+
+
+def _as_json(program: str, index: Index) -> bytes:
+    histories = [(*key, *history) for key, history in index.histories.items()]
+    fields = {"format": FORMAT, "program": program, "rows": index.rows, "histories": histories}
+    return json.dumps(fields, default=sorted).encode()

@@ -14,7 +14,7 @@ from magneto._errors import warn_once
 _OWN = "magneto-entries"
 
 
-class Unusable(Exception):
+class Unusable(RuntimeError):
     """Says why there is no cache, and what to do about it."""
 
 

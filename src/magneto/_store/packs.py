@@ -1,7 +1,8 @@
 """The cache as one file, for another machine of the same kind.
 
 Format 1 is a zip archive. `manifest.json` holds `format`, the `environment` and `gpus` that it was
-made on, and `entries`, which maps the name of every other member to its SHA-256.
+made on, and `entries`, which maps the name of every other member to its SHA-256. A member is an
+entry's contents, which loading need not understand. Every later release must load format 1 whole.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _AGAIN = "Copy it again, or make another with magneto.pack_cache."
 
 def pack(path: Path) -> int:
     entries: dict[str, str] = {}
-    items = upkeep.items(_folder(create=False))
+    items = upkeep.items(location.require_folder(create=False))
     partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}.tmp")
     try:
         with zipfile.ZipFile(partial, "x", zipfile.ZIP_DEFLATED) as archive:
@@ -65,22 +66,24 @@ def load(path: Path) -> int:
             made_on = {part: manifest["environment"][part] for part in ("magneto", *_MACHINE)}
             gpus, entries = [*map(str, manifest["gpus"])], dict(manifest["entries"])
             size = sum(_verified_size(archive, *entry) for entry in entries.items())
-        if not _is_of_use(path, made_on, gpus):
-            return 0
+        is_this_release = made_on["magneto"] == environment.release()
+        if is_this_release:
+            _check_machine(path, made_on, gpus)
         if size > location.size_limit():
             raise ValueError(
                 f"The pack {path} holds {size / 2**20:.1f} MB, more than the cache may. "
                 "Raise MAGNETO_CACHE_MB to load it."
             )
-        _install(archive, list(entries), _folder(create=True))
+        _install(archive, list(entries), location.require_folder(create=True))
+    if not is_this_release:
+        warnings.warn(
+            f"The pack {path} was made by Magneto {made_on['magneto']} and this is "
+            f"{environment.release()}. Its entries are in the cache, but only that release uses "
+            "them. Make another pack with this one.",
+            MagnetoWarning,
+            stacklevel=3,
+        )
     return len(entries)
-
-
-def _folder(create: bool) -> Path:
-    try:
-        return location.require_folder(create)
-    except location.Unusable as refusal:
-        raise RuntimeError(str(refusal)) from None
 
 
 @contextlib.contextmanager
@@ -103,16 +106,8 @@ def _verified_size(archive: zipfile.ZipFile, name: str, digest: str) -> int:
     return len(data)
 
 
-def _is_of_use(path: Path, made_on: dict[str, Any], gpus: list[str]) -> bool:
+def _check_machine(path: Path, made_on: dict[str, Any], gpus: list[str]) -> None:
     here = environment.environment_key()
-    if made_on["magneto"] != here["magneto"]:
-        warnings.warn(
-            f"The pack {path} was made by Magneto {made_on['magneto']} and this is "
-            f"{here['magneto']}, so nothing in it can be used. Make another with this release.",
-            MagnetoWarning,
-            stacklevel=4,
-        )
-        return False
     pairs = [(part, made_on[part], here[part]) for part in _MACHINE if made_on[part] != here[part]]
     if gpus and not {*gpus} & {*(found := _gpus())}:
         pairs.append(("GPU", ", ".join(gpus), ", ".join(found) or "none"))
@@ -122,7 +117,6 @@ def _is_of_use(path: Path, made_on: dict[str, Any], gpus: list[str]) -> bool:
             f"The pack {path} is for another kind of machine ({differences}). "
             "Make one on a machine like this one, with the same Python and torch."
         )
-    return True
 
 
 def _install(archive: zipfile.ZipFile, names: list[str], target: Path) -> None:

@@ -45,10 +45,6 @@ def items(folder: Path | None = None) -> list[Item]:
     return sorted(found, key=lambda item: item.last_used)
 
 
-def total_size() -> int:
-    return sum(item.size for item in items())
-
-
 def clear(kind: str | None = None) -> None:
     for item in items():
         if kind in (None, item.kind):
