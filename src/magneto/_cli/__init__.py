@@ -1,0 +1,1 @@
+"""The `magneto` command. A subcommand imports torch only if it needs to."""
