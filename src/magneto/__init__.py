@@ -6,16 +6,21 @@
 from typing import TYPE_CHECKING
 
 from magneto._api.compiling import compile
-from magneto._api.control import reset, stats, wait
+from magneto._api.control import reset, stats, traces, wait
+from magneto._api.explaining import explain
 from magneto._api.exporting import capture, export
 from magneto._api.installing import install, uninstall
+from magneto._api.loading import is_supported
 from magneto._api.marks import mark_dynamic, mark_static, mark_static_address, maybe_mark_dynamic
+from magneto._api.optimizing import optimize, optimize_assert, run
 from magneto._api.packs import load_cache, pack_cache
 from magneto._api.regions import nested_compile_region
+from magneto._api.stances import set_stance
 from magneto._api.stored import _load_compiled as _load_compiled
 from magneto._config import config
 from magneto._errors import ExportError, GraphBreakError, MagnetoWarning, ShapeMarkError
 from magneto._intrinsics import graph_break, is_compiling
+from magneto._journal import clear_records, records
 
 __version__ = "0.1.0"
 
@@ -26,12 +31,15 @@ __all__ = [
     "ShapeMarkError",
     "Stats",
     "capture",
+    "clear_records",
     "compile",
     "config",
+    "explain",
     "export",
     "graph_break",
     "install",
     "is_compiling",
+    "is_supported",
     "list_backends",
     "load_cache",
     "lookup_backend",
@@ -40,11 +48,17 @@ __all__ = [
     "mark_static_address",
     "maybe_mark_dynamic",
     "nested_compile_region",
+    "optimize",
+    "optimize_assert",
     "pack_cache",
     "passes",
+    "records",
     "register_backend",
     "reset",
+    "run",
+    "set_stance",
     "stats",
+    "traces",
     "uninstall",
     "wait",
 ]

@@ -11,6 +11,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
+from magneto import _stances
+
 T = TypeVar("T")
 
 LOG_TOPICS = (
@@ -86,10 +88,10 @@ class _Setting(Generic[T]):
         return self.default
 
     def __set__(self, config: Config, value: T) -> None:
-        config._chosen[self.name] = self.checked(value)
+        config._choose({self.name: self.checked(value)})
 
     def __delete__(self, config: Config) -> None:
-        config._chosen.pop(self.name, None)
+        config._choose({}, without=[self.name])
 
     def checked(self, value: Any) -> Any:
         if value is None and self.default is None:
@@ -128,9 +130,7 @@ class Config:
     __slots__ = ("_chosen",)
     _chosen: dict[str, Any]
 
-    disable = _Setting(
-        _FLAG, False, "What `compile` gives from now on runs uncompiled.", "TORCHDYNAMO_DISABLE"
-    )
+    disable = _Setting(_FLAG, False, "Everything runs uncompiled.", "TORCHDYNAMO_DISABLE")
     strict = _Setting(_FLAG, False, "Raise a fault of Magneto's or a backend's, rather than warn.")
     background = _Setting(_FLAG, True, "If off, as `background=False` everywhere.")
     verify = _Setting(_FLAG, False, "If on, as `verify=True` for what is compiled from now on.")
@@ -162,13 +162,17 @@ class Config:
     @contextlib.contextmanager
     def _patched(self, settings: dict[str, Any]) -> Iterator[None]:
         before = {name: self._chosen[name] for name in settings if name in self._chosen}
-        self._chosen.update(settings)
+        self._choose(settings)
         try:
             yield
         finally:
-            for name in settings:
-                self._chosen.pop(name, None)
-            self._chosen.update(before)
+            self._choose(before, without=settings.keys() - before.keys())
+
+    def _choose(self, settings: dict[str, Any], without: Iterable[str] = ()) -> None:
+        self._chosen.update(settings)
+        for name in without:
+            self._chosen.pop(name, None)
+        _stances.note_whether_disabled(self._chosen.get("disable", False))
 
     def __setattr__(self, name: str, value: Any) -> None:
         _named(name).__set__(self, value)
@@ -193,12 +197,14 @@ def _named(name: str) -> _Setting[Any]:
 
 def misspelt_variables() -> list[str]:
     """A message for each variable that is nearly the name of a setting."""
+    known = [each.variable for each in SETTINGS.values()]
+    unknown = [name for name in os.environ if name.startswith("MAGNETO_") and name not in known]
+    if not unknown:
+        return []
     import difflib
 
-    known = [each.variable for each in SETTINGS.values()]
     return [
         f"{name} is no setting of Magneto's, and is ignored. Did you mean {close}?"
-        for name in os.environ
-        if name.startswith("MAGNETO_") and name not in known
+        for name in unknown
         for close in difflib.get_close_matches(name, known, n=1, cutoff=0.85)
     ]

@@ -13,6 +13,16 @@ def is_compiling() -> bool:
     return False
 
 
+def is_under_dynamo() -> bool:
+    """As it is in a strict `torch.export`."""
+    return False
+
+
+# Dynamo traces these in their place, so that our wrappers step aside for it too.
+is_compiling._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
+is_under_dynamo._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
+
+
 def call_region(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The nodes recorded under this frame are one use of a region."""
     return function(*args, **kwargs)

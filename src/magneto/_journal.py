@@ -104,6 +104,7 @@ class Compile:
     record: Record
     costs: Costs
     builds: list[Build] = field(default_factory=list)
+    read_at: list[tuple[str, int]] = field(default_factory=list)  # the values that had changed
 
 
 # Each is called as a compile ends, with the `_runtime.traces.Trace` that it has made.

@@ -26,6 +26,7 @@ class _Thread(threading.local):
 DEFAULT = Stance()
 unusual: list[None] = []  # empty only if every thread has the default; all that a usual call reads
 _process = DEFAULT
+_is_disabled = False
 _thread = _Thread()
 _changing = threading.Lock()
 
@@ -47,6 +48,17 @@ def set_for_process(stance: Stance) -> Stance:
     return before
 
 
+def note_whether_disabled(is_disabled: bool) -> None:
+    """By `config.disable`, which a usual call does not read either."""
+    global _is_disabled
+    with _changing:
+        if is_disabled and not _is_disabled:
+            unusual.append(None)
+        elif _is_disabled and not is_disabled:
+            unusual.pop()
+        _is_disabled = is_disabled
+
+
 @contextlib.contextmanager
 def in_this_thread(stance: Stance) -> Iterator[None]:
     before = _thread.stance
@@ -57,3 +69,8 @@ def in_this_thread(stance: Stance) -> Iterator[None]:
     finally:
         _thread.stance = before
         unusual.pop()
+
+
+def recording_nothing() -> contextlib.AbstractContextManager[None]:
+    now = current()
+    return in_this_thread(now if now.name == FORCE_EAGER else now._replace(name=EAGER_ON_RECOMPILE))

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def _varying(default: Any) -> Any:
+    """It depends on the clock or on the disk cache, so `==` leaves it out."""
+    return field(default=default, compare=False)
 
 
 @dataclass(frozen=True)
@@ -19,5 +25,24 @@ class Stats:
     graph_runs: int = 0  # on replay; the recording call runs eagerly
     graph_breaks: int = 0  # recorded, however often each is then passed
 
+    tier: int = _varying(0)  # the lowest of any graph: 1 uncompiled, 2 compiled; 0 with no graph
+    cached_traces: int = _varying(0)  # loaded from disk
+    cached_kernels: int = _varying(0)  # graphs whose kernels were
+    built_kernels: int = _varying(0)  # graphs whose kernels Inductor had to build
+    record_seconds: float = _varying(0.0)
+    load_seconds: float = _varying(0.0)
+    backend_seconds: float = _varying(0.0)  # for which calls waited for the backend
+    kernel_seconds: float = _varying(0.0)  # until kernels came, mostly in the background
+
+    @property
+    def hits(self) -> int:
+        return self.replays
+
+    @property
+    def misses(self) -> int:
+        return self.calls - self.replays
+
     def __add__(self, other: Stats) -> Stats:
-        return Stats(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        sums["tier"] = min(self.tier, other.tier) or max(self.tier, other.tier)
+        return Stats(**sums)

@@ -5,10 +5,12 @@ from support import run_python
 
 PUBLIC = """
     ExportError GraphBreakError MagnetoWarning ShapeMarkError Stats
-    capture compile config export graph_break install is_compiling
+    capture clear_records compile config
+    explain export graph_break install is_compiling is_supported
     list_backends load_cache lookup_backend
     mark_dynamic mark_static mark_static_address maybe_mark_dynamic nested_compile_region
-    pack_cache passes register_backend reset stats uninstall wait
+    optimize optimize_assert pack_cache passes records register_backend reset run
+    set_stance stats traces uninstall wait
 """.split()
 
 

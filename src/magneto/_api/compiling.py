@@ -7,6 +7,7 @@ from typing import Any, TypeVar, overload
 
 from magneto._api.callables import unwrap_callable, wrap_callable, wrap_function
 from magneto._api.request import Compilation, Request, check_flag
+from magneto._config import config
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -81,7 +82,7 @@ def compile(
         disable: Check the arguments, and return the uncompiled callable.
     """
     if model is not None:
-        _check_callable(model)
+        check_callable(model)
     check_flag("disable", disable)
     request = Request(
         backend=backend,
@@ -92,12 +93,19 @@ def compile(
         background=background,
         verify=verify,
     )
-
-    def decorate(model: Any) -> Any:
-        _check_callable(model)
-        return _wrap(model, None if disable else request)
-
+    decorate = Decorator(None if disable else request)
     return decorate if model is None else decorate(model)
+
+
+class Decorator:
+    """With no request, it gives the uncompiled callable."""
+
+    def __init__(self, request: Request | None) -> None:
+        self._request = request
+
+    def __call__(self, model: Target) -> Target:
+        check_callable(model)
+        return _wrap(model, None if config.disable else self._request)  # type: ignore[no-any-return]
 
 
 def unwrap(model: Any) -> tuple[Any, Compilation | None]:
@@ -114,7 +122,7 @@ def unwrap(model: Any) -> tuple[Any, Compilation | None]:
     return unwrap_callable(model)
 
 
-def _check_callable(model: object) -> None:
+def check_callable(model: object, caller: str = "compile") -> None:
     if callable(model) or isinstance(model, classmethod):
         return
     hint = ""
@@ -123,13 +131,12 @@ def _check_callable(model: object) -> None:
     elif isinstance(model, property):
         hint = " Put @magneto.compile below @property."
     raise TypeError(
-        "magneto.compile takes a module, function, method or other callable, "
+        f"magneto.{caller} takes a module, function, method or other callable, "
         f"not an object of type {type(model).__name__}.{hint}"
     )
 
 
 def _wrap(model: Any, request: Request | None) -> Any:
-    """With no request, gives the uncompiled callable."""
     import torch
 
     from magneto._api.modules import wrap_module

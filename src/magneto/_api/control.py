@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from magneto._api import loading
-from magneto._api.compiling import unwrap
+from magneto._api.compiling import check_callable, unwrap
 from magneto._api.request import Compilation
 from magneto._errors import forget_warnings
 
 if TYPE_CHECKING:
+    from magneto._runtime.traces import Trace
     from magneto._stats import Stats
 
 
@@ -44,6 +45,16 @@ def stats(fn: Callable[..., Any] | None = None) -> Stats:
     else:
         counts = loading.runtime().target_stats(fn)
     return counts
+
+
+def traces(fn: Callable[..., Any]) -> list[Trace]:
+    """The traces that `fn` has. Each prints as the Python that replays it.
+
+    `fn` is a result of `compile`, or a callable that was passed to it.
+    """
+    check_callable(fn, "traces")
+    _, compilation = unwrap(fn)
+    return compilation.dispatcher.traces() if compilation else loading.runtime().target_traces(fn)
 
 
 def wait() -> None:

@@ -17,19 +17,22 @@ from types import MemberDescriptorType, MethodType
 from typing import Any, SupportsIndex
 
 import torch
+from torch.nn import Module
 
 from magneto._api.callables import unwrap_callable, wrap_function
 from magneto._api.entry_points import entry_points_of
 from magneto._api.request import Compilation, Request
 from magneto._api.stored import reduce_compiled
-from magneto._intrinsics import is_compiling
+from magneto._intrinsics import is_compiling, is_under_dynamo
+from magneto._torch import symbolic_tracing
 
+_USUAL_CALL = Module.__call__
 _OWN_SLOTS = ("_orig_mod", "_magneto_compilation", "_magneto_forward")
 
 # Methods that would leave a mark of `self` or of `type(self)` in the shared state.
 _RUN_ON_ORIGINAL = (
-    (torch.nn.Module, "register_load_state_dict_pre_hook"),
-    (torch.nn.Module, "compile"),
+    (Module, "register_load_state_dict_pre_hook"),
+    (Module, "compile"),
     (torch.fx.GraphModule, "recompile"),
 )
 
@@ -40,7 +43,7 @@ _compiled_types: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDicti
 _set_type = vars(object)["__class__"].__set__
 
 
-def wrap_module(original: torch.nn.Module, request: Request) -> Any:
+def wrap_module(original: Module, request: Request) -> Any:
     compiled: Any = object.__new__(_compiled_type(type(original)))
     object.__setattr__(compiled, "__dict__", original.__dict__)
     object.__setattr__(compiled, "_orig_mod", original)
@@ -57,6 +60,8 @@ class _Forward:
             return owner._magneto_base.forward
         forward = module._orig_mod.forward
         if is_compiling():
+            if is_under_dynamo() and "forward" not in module.__dict__:
+                return MethodType(module._magneto_base.forward, module)
             return forward
         # Bound to today's forward, so that `m.forward = wrap(m.forward)` does not recurse.
         function = forward.__func__ if type(forward) is MethodType else forward
@@ -74,7 +79,7 @@ class CompiledModule:
     """The first base of every compiled module's type; the second is the original's type."""
 
     # No `__slots__`: with `__weakref__` laid out here, the compiled types are interchangeable.
-    _orig_mod: torch.nn.Module
+    _orig_mod: Module
     _magneto_compilation: Compilation
     _magneto_base: type
 
@@ -88,8 +93,13 @@ class CompiledModule:
         return cls._magneto_base(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Other tracers name a module by the path to it, which must not lead through `_orig_mod`.
         if is_compiling():
+            if is_under_dynamo():
+                return self._magneto_base.__call__(self, *args, **kwargs)
             return self._orig_mod(*args, **kwargs)
+        if Module.__call__ is not _USUAL_CALL and symbolic_tracing.is_under_way():
+            return self._magneto_base.__call__(self, *args, **kwargs)
         original = self._orig_mod
         result = self._magneto_compilation.call(original, args, kwargs)
         if type(original) is not self._magneto_base:
@@ -105,6 +115,10 @@ class CompiledModule:
 
     def __getattr__(self, name: str) -> Any:
         if is_compiling():
+            if is_under_dynamo():
+                for table in (self._parameters, self._buffers, self._modules):
+                    if name in table:
+                        return table[name]
             return getattr(self._orig_mod, name)
         if type(self._orig_mod) is not self._magneto_base:
             _follow_original(self)

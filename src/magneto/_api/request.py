@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from magneto._api import loading
@@ -21,18 +22,18 @@ def check_flag(name: str, value: object, *, optional: bool = False) -> None:
 class Request:
     """Checked settings. `arguments` keeps them as the user gave them, which is how they pickle."""
 
-    __slots__ = ("arguments", "backend")
+    __slots__ = ("arguments", "backend", "may_record", "watcher")
 
     def __init__(
         self,
         *,
-        backend: str | Callable[..., Any],
-        mode: str | None,
-        options: Mapping[str, Any] | None,
-        fullgraph: bool,
-        dynamic: bool | None,
-        background: bool,
-        verify: bool,
+        backend: str | Callable[..., Any] = "inductor",
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        fullgraph: bool = False,
+        dynamic: bool | None = None,
+        background: bool = True,
+        verify: bool = False,
     ) -> None:
         from magneto import _backends
 
@@ -53,6 +54,16 @@ class Request:
             "background": background,
             "verify": verify,
         }
+        self.may_record = True
+        self.watcher: Callable[[Any, Any], None] | None = None  # a pickle leaves it out
+
+    def settings(self) -> Any:
+        return loading.runtime().Settings(
+            backend=self.backend,
+            fullgraph=self.arguments["fullgraph"],
+            dynamic=self.arguments["dynamic"],
+            verify=self.arguments["verify"] or config.verify,
+        )
 
 
 class Compilation:
@@ -61,14 +72,16 @@ class Compilation:
     __slots__ = ("call", "dispatcher", "request")
 
     def __init__(self, target: object, request: Request) -> None:
-        loading.warn_if_unsupported()
+        loading.warn_of_set_up()
         runtime = loading.runtime()
-        settings = runtime.Settings(
-            backend=request.backend,
-            fullgraph=request.arguments["fullgraph"],
-            dynamic=request.arguments["dynamic"],
-            verify=request.arguments["verify"] or config.verify,
-        )
+        kind = runtime.Dispatcher if request.may_record else runtime.Borrower
         self.request = request
-        self.dispatcher: Dispatcher = runtime.Dispatcher(target, settings)
-        self.call = self.dispatcher.call
+        self.dispatcher: Dispatcher = kind(target, request.settings(), request.watcher)
+        self.call: Callable[..., Any] = self.dispatcher.call
+        if context := getattr(request.backend.compiler, "backend_ctx_ctor", None):
+            self.call = partial(_call_within, context, self.call)
+
+
+def _call_within(context: Callable[[], Any], call: Callable[..., Any], *operands: Any) -> Any:
+    with context():
+        return call(*operands)

@@ -18,7 +18,7 @@ class Settings:
 
 
 class Dispatcher:
-    def __init__(self, target: object, settings: Settings) -> None:
+    def __init__(self, target: object, settings: Settings, watcher: object) -> None:
         pass
 
     def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -27,8 +27,14 @@ class Dispatcher:
     def stats(self) -> Stats:
         return Stats()
 
+    def traces(self) -> list[Any]:
+        return []
+
     def reset(self) -> None:
         pass
+
+
+Borrower = Dispatcher
 
 
 def reset_all() -> None:
@@ -45,3 +51,7 @@ def total_stats() -> Stats:
 
 def target_stats(fn: object) -> Stats:
     return Stats()
+
+
+def target_traces(fn: object) -> list[Any]:
+    return []

@@ -14,6 +14,7 @@ from magneto._interp.machine import Escaped, HandBack, Machine
 from magneto._interp.standins import Place
 from magneto._record import aliasing, generators, handlers, snapshots, spans, stops
 from magneto._record.escape import Builder
+from magneto._record.reading_places import PlacedChecks, Places
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Abandon, Leaving, Reason, Stop
 from magneto._record.values import Value
@@ -36,6 +37,7 @@ class Recording:
     fault: Exception | None = None
     error: BaseException | None = None  # to raise in place of whatever the call would give
     raised_at: tuple[Routine, int] | None = None
+    places: Places = field(default_factory=dict)  # if the hints ask for them
 
 
 def record(
@@ -48,10 +50,14 @@ def record(
     with collecting_seldom():
         handlers.load()
         r = Recorder(hints)
+        if hints.notes_places:
+            r.checks = PlacedChecks(r.frames)
         session = _Session(r)
         with tensors.no_overrides():  # `__torch_function__` is traced, and must not also run
             recording = session.run(positions, frames, arrival, result)
         r.modes.update_real_state()
+        if type(r.checks) is PlacedChecks:
+            recording.places = r.checks.places
         del r, session  # so that the next collection has only the trace to look through
     return recording
 
@@ -193,7 +199,7 @@ class _Session:
         aliasing.guard_aliases(r)
         recording.segment = Segment(
             ambient=r.modes.entry,
-            checks=r.checks,
+            checks=[*r.checks],
             draws=r.draws,
             undo=r.undo if graph and r.graph.may_fail else [],
             graph=graph,

@@ -15,7 +15,7 @@ from magneto._interp.standins import place_of
 from magneto._record.sequences import Items, new_tuple
 from magneto._record.tables import Table
 from magneto._record.values import LITERAL_TYPES, NONE, Constant, Input, Made, Value
-from magneto._trace import steps
+from magneto._trace import checks, steps
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -77,6 +77,9 @@ def thaw(r: Recorder, position: Position, slots: Sequence[Any], source: steps.St
     for value, name in zip(values[FIRST_LOCAL:], routine.slot_names, strict=False):
         if value is not NULL and value.step is not None:
             value.step.label = name
+    for value in values[FIRST_LOCAL + len(routine.slot_names) :]:
+        if value is not NULL and value.step and type(value.real) in checks.SIMPLE_ITERATORS:
+            value.step.label = "<iterator>"
     if place_of(routine, 0) is None and slots[0].__closure__ is None:
         values[0] = Constant(slots[0])
     return Frame.unflatten(routine, position.pc, values)

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from magneto._bytecode.instructions import NULL, Routine
-from magneto._interp.standins import Place, place_of
+from magneto._bytecode.resume import span_of
+from magneto._interp.standins import Place, is_hidden, place_of
 from magneto._trace.origins import is_library
 from magneto._trace.segment import Break
 
@@ -99,9 +100,19 @@ def taught(cause: str) -> Stop:
 
 def user_place(stack: Iterable[tuple[Routine, int]]) -> Place | None:
     """The innermost line of the user's own, or else of a library."""
-    places = [place for routine, pc in stack if (place := place_of(routine, pc))]
-    own = [place for place in places if not is_library(place.filename)]
-    return (own or places)[-1] if places else None
+    at = users_position(stack)
+    place = at and place_of(*at)
+    return place._replace(span=span_of(*at)) if at and place else None
+
+
+def users_position(stack: Iterable[tuple[Routine, int]]) -> tuple[Routine, int] | None:
+    in_library = None
+    for routine, pc in reversed(list(stack)):
+        if not is_hidden(routine.code):
+            if not is_library(routine.code.co_filename):
+                return routine, pc
+            in_library = in_library or (routine, pc)
+    return in_library
 
 
 def explain(
@@ -109,8 +120,8 @@ def explain(
 ) -> Break:
     place = place or user_place(stack)
     filename, line = (place.filename, place.line) if place else ("<compiled call>", 0)
-    cause = reason.cause.format(detail)
-    return Break(reason.kind, cause, reason.remedy, filename, line, reason.inspects_stack)
+    cause, span = reason.cause.format(detail), place.span if place else None
+    return Break(reason.kind, cause, reason.remedy, filename, line, reason.inspects_stack, span)
 
 
 class Thrown(NamedTuple):

@@ -111,6 +111,8 @@ class Call(Progress):
             raise Finished(result=self.take_given())
         if leave is Leave.RAISE:
             raise Finished(error=self.take_given())
+        if reason:
+            self.program.break_hits[reason] += 1
         if leave is Leave.HAND_BACK:
             self.hand_back()
             return None
@@ -152,7 +154,7 @@ class Call(Progress):
 
     def _miss(self, now: tuple[Any, ...]) -> Replay | None:
         site = self.site
-        if ambient.Ambient(*now).intercepted:
+        if ambient.Ambient(*now).intercepted or not misses.is_wanted(self, self.counts):
             self.counts.native_calls += site is self.program.entry
             self.finish_natively(*self.take_arrival())
         is_first_visit = site not in self.visited

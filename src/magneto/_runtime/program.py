@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,19 +12,24 @@ from magneto._bytecode.decode import decode
 from magneto._guards import Replayer, modes
 from magneto._interp.frames import Position
 from magneto._interp.standins import place_of
+from magneto._journal import Costs, Record
 from magneto._runtime.shelves import shelf_of
+from magneto._runtime.traces import Origin, Trace
 from magneto._stats import Stats
 from magneto._store import fingerprints
 from magneto._trace import steps
 from magneto._trace.checks import MISS
 from magneto._trace.evaluate import evaluate
 from magneto._trace.hints import Hints, Lessons
-from magneto._trace.segment import Arrival, Segment
+from magneto._trace.origins import is_library
+from magneto._trace.segment import Arrival, Break, Segment
 from magneto._trace.source import GuardFailed, build_replay
 from magneto._trace.steps import Recall
 
 if TYPE_CHECKING:
     from magneto._runtime.restoring import Candidates
+
+Watcher = Callable[[Record, Trace], None]  # is told of each trace of one compiled callable
 
 _starts: Counter[Hashable] = Counter()
 
@@ -35,6 +40,7 @@ class Settings:
     fullgraph: bool
     dynamic: bool | None
     verify: bool
+    is_rehearsal: bool = False  # it leaves no mark: not on disk, in the journal or on other ranks
 
 
 def root(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -72,6 +78,13 @@ class Replay(Replayer):
             raise GuardFailed from error
         return run(frames, result)
 
+    @property
+    def tier(self) -> int | None:
+        """None if it has no graph that is meant to be compiled."""
+        traits = self.segment.traits
+        is_meant = self.has_graph and not (traits.sets_up or traits.keeps_history)
+        return self._graph.tier if is_meant else None
+
     def next_site(self, program: Program) -> Site:
         """Where the result of its native call goes."""
         if self._next_site is None:
@@ -87,12 +100,27 @@ class Site:
         self.arrival = arrival
         self.hints = hints
         self.replays: tuple[Replay, ...] = ()  # newest first; replaced whole, for other threads
+        self.sample: Segment | None = None  # a first recording that was kept only to compare with
         self.stored: Candidates | None = None
         self.recordings = 0  # with the segments that came from disk
         self.is_native = False
         self.is_full = False  # the user has been told that misses here run natively
         places = (place_of(position.routine, position.pc) for position in positions)
         self.places = [(depth, place) for depth, place in enumerate(places) if place]
+
+    def segments(self) -> Iterator[Segment]:
+        yield from (replay.segment for replay in self.replays)
+        if self.sample:
+            yield self.sample
+
+    def origin(self, of_callable: Origin) -> Origin:
+        places = [place for _, place in self.places]
+        own = [place for place in places if not is_library(place.filename)] or places
+        return (
+            of_callable._replace(filename=own[-1].filename, line=own[-1].line)
+            if own
+            else of_callable
+        )
 
     def discard(self, replay: Replay) -> None:
         self.replays = tuple(each for each in self.replays if each is not replay)
@@ -102,15 +130,18 @@ class Site:
 class Counts:
     """Of one compiled callable."""
 
-    def __init__(self) -> None:
+    def __init__(self, origin: Origin, watcher: Watcher | None) -> None:
+        self.origin, self.watcher = origin, watcher
+        self.costs = Costs()
         self.calls = self.recordings = self.native_calls = 0
         self.graphs = self.graph_runs = self.graph_breaks = 0
         self.recordings_at: Counter[Site] = Counter()
 
-    def freeze(self) -> Stats:
+    def freeze(self, tier: int = 0) -> Stats:
         replays = self.calls - self.recordings - self.native_calls
         graphs = self.graphs, self.graph_runs, self.graph_breaks
-        return Stats(self.calls, self.recordings, replays, self.native_calls, *graphs)
+        calls = self.calls, self.recordings, replays, self.native_calls
+        return Stats(*calls, *graphs, tier, **vars(self.costs))
 
 
 class Program:
@@ -127,7 +158,9 @@ class Program:
     def _start(self) -> None:
         # Ranks that run the same script give it the same name, and a new one after each reset.
         self.name = f"{self._title} {_starts[self._title]}"
-        _starts[self._title] += 1
+        _starts[self._title] += not self.settings.is_rehearsal
+        self.last_added = 0.0  # when it last gained a segment
+        self.break_hits: Counter[Break] = Counter()
         self.lessons = Lessons()
         self.sites: dict[Any, Site] = {}
         self.graphs: dict[Hashable, Any] = {}  # identical graphs are compiled once
@@ -141,3 +174,14 @@ class Program:
             hints.fuses_backward = self.settings.backend.fuses_backward
             self.sites.setdefault(key, Site(positions, arrival, hints))
         return self.sites[key]
+
+    def tiers(self) -> list[int]:
+        replays = (replay for site in [*self.sites.values()] for replay in site.replays)
+        return [tier for replay in replays if (tier := replay.tier) is not None]
+
+    def traces(self, origin: Origin) -> list[Trace]:
+        return [
+            Trace(site.origin(origin), replay.segment, replay.segment.reason, self.break_hits)
+            for site in [*self.sites.values()]
+            for replay in reversed(site.replays)
+        ]

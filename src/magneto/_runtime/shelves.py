@@ -6,13 +6,13 @@ recorded, and after `reset` there is nothing to load.
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 import types
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from magneto import _logs
 from magneto._errors import report_fault
 from magneto._store import fingerprints, index, location
 from magneto._store.environment import environment_key
@@ -20,7 +20,7 @@ from magneto._store.environment import environment_key
 if TYPE_CHECKING:
     from magneto._runtime.program import Settings
 
-log = logging.getLogger("magneto.cache")
+log = _logs.logger("cache")
 
 
 class Stock:
@@ -43,14 +43,16 @@ class Stock:
 
 
 class Shelf:
-    """Programs with the same name and settings share one."""
+    """Programs with the same name and settings share one. One with no name stores nothing."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str | None) -> None:
         self._name = name
         self._stock: Stock | None = None
 
     def stock(self) -> Stock | None:
         """None if there is no cache to use."""
+        if self._name is None:
+            return None
         folder, stock = location.usable_folder(create=False), self._stock
         if folder is None:
             return None
@@ -75,6 +77,8 @@ _shelves: dict[str, Shelf] = {}
 
 def shelf_of(family: Any, settings: Settings) -> Shelf:
     """For a function's code, or a class. Editing it changes nothing here."""
+    if settings.is_rehearsal:
+        return Shelf(None)
     title = fingerprints.title(family)
     if type(family) is types.CodeType and family.co_name == "<lambda>":
         title += f":{family.co_firstlineno}"

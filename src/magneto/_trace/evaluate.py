@@ -20,11 +20,12 @@ def evaluate(
     segment: Segment,
     frames: Any,
     result: Any,
-    tolerates: Callable[[Guard, Any], bool] | None = None,
+    tolerates: Callable[[Step, Any], bool] | None = None,
 ) -> Values | None:
     """The value of each check, or None if the segment does not fit.
 
-    `tolerates` is given each guard that fails and its first operand, and may let it pass.
+    `tolerates` is given each guard that fails and its first operand, and may let it pass. It is
+    told of a read that fails too.
     """
     values: Values = {}
     functions = functions_for(frames, result)
@@ -43,6 +44,8 @@ def evaluate(
                 elif not value and not (tolerates and tolerates(step, operands[0])):
                     return None
         except checks.Unreadable:
+            if tolerates:
+                tolerates(step, checks.ABSENT)
             return None
     return values
 

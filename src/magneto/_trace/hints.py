@@ -29,6 +29,7 @@ class Hints:
     varying_values: set[str] = field(default_factory=set)
     varying_dims: dict[str, frozenset[int]] = field(default_factory=dict)
     fuses_backward: bool = False  # the backend may make a graph one node of autograd's
+    notes_places: bool = False  # of the guards, so that a recompile can be explained
     impatient: bool = False  # break where a varying value would have to be guarded yet again
     no_guesses: bool = False  # a graph that guessed has failed here, so break in its place
     concrete: bool = False  # the backend cannot take sizes and numbers that come from tensor values

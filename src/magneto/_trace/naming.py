@@ -5,8 +5,9 @@ from __future__ import annotations
 import types
 from typing import Any
 
+from magneto._bytecode.instructions import Marker
 from magneto._torch import modules
-from magneto._trace import steps
+from magneto._trace import checks, steps
 from magneto._trace.steps import Step, Weak
 
 _LITERAL_TYPES = frozenset({type(None), bool, int, float, str, bytes})
@@ -32,8 +33,11 @@ def path_of(operand: Any) -> str:
 
 def short_name(obj: Any) -> str:
     """The name of a class or function, or else of the object's class. It runs no user code."""
-    kind = type(obj)
-    return str(obj.__name__ if issubclass(kind, _NAMED_TYPES) else kind.__name__)
+    return str(obj.__name__ if is_named(obj) else type(obj).__name__)
+
+
+def is_named(obj: Any) -> bool:
+    return issubclass(type(obj), _NAMED_TYPES)
 
 
 def _is_literal(obj: Any) -> bool:
@@ -44,7 +48,8 @@ def _name(operand: Any, labelled: bool, depth: int) -> str:
     if isinstance(operand, Weak):
         return operand.name
     if not isinstance(operand, Step):
-        return repr(operand)[:80] if _is_literal(operand) else short_name(operand)
+        is_plain = _is_literal(operand) or type(operand) is Marker
+        return repr(operand)[:80] if is_plain else short_name(operand)
     if labelled and operand.label is not None:
         return operand.label
     if depth <= 0:
@@ -60,6 +65,8 @@ def _name(operand: Any, labelled: bool, depth: int) -> str:
             return f"{_name(table.args[0], labelled, depth - 1)}.{args[1]}"
     if expression == steps.ATTRIBUTE:
         return f"{_name(args[0], labelled, depth - 1)}.{args[1]}"
+    if labelled and expression == steps.CALL and args[0] is checks.copy_iterator:
+        return _name(args[1], labelled, depth - 1)
     # Sums of sums branch, so they use up the depth faster than paths do.
     cost = 1 + 12 * (sum(isinstance(arg, Step) for arg in args) > 1)
     parts = [_name(arg, labelled, depth - cost) for arg in args]

@@ -41,6 +41,7 @@ class Break(NamedTuple):
     filename: str
     line: int
     inspects_stack: bool  # the native call may look at its callers
+    span: tuple[int, int, int] | None = None  # as in a Place
 
 
 class GraphTraits(NamedTuple):

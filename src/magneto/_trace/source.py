@@ -39,7 +39,7 @@ def render(segment: Segment, instead: list[Step] | None = None) -> tuple[str, di
     `instead` stands in for the segment's checks. If a Recall among them fails, `learn` takes over.
     """
     sequence = segment.checks if instead is None else instead
-    writer = _Writer(segment.used(sequence))
+    writer = Writer(segment.used(sequence))
     recalls = any(type(step) is Recall for step in sequence)
     if recalls:
         writer.open("while True:")
@@ -57,7 +57,7 @@ def render(segment: Segment, instead: list[Step] | None = None) -> tuple[str, di
     return writer.finish()
 
 
-def _write_graph_call(writer: _Writer, segment: Segment) -> None:
+def _write_graph_call(writer: Writer, segment: Segment) -> None:
     writer.add(f"inputs = ({''.join(f'{writer.operand(each)}, ' for each in segment.inputs)})")
     results = "".join(f"{writer.name(output)}, " for output in segment.outputs) or "_ "
     if segment.undo:
@@ -78,7 +78,7 @@ def build_replay(segment: Segment, instead: list[Step] | None, **names: Any) -> 
 
 def build_test(segment: Segment) -> Replay:
     """Runs the checks alone, and gives MISS if they fail."""
-    writer = _Writer(used_by(segment.checks, roots=[]))
+    writer = Writer(used_by(segment.checks, roots=[]))
     writer.checks(segment.checks, segment.has_overrides)
     return _define(*writer.finish())
 
@@ -93,7 +93,7 @@ def _define(source: str, namespace: dict[str, Any]) -> Replay:
     return function
 
 
-class _Writer:
+class Writer:
     def __init__(self, used: set[Step]) -> None:
         self.depth = 1
         self._used = used
@@ -135,7 +135,7 @@ class _Writer:
     def steps(self, sequence: list[Step]) -> None:
         for step in sequence:
             if type(step) is Guard:
-                self.add(f"if not ({self._expression(step)}): return MISS")
+                self.guard(step)
             elif type(step) is Recall:
                 self.add(f"if (known := {self._expression(step)}) is None: break")
                 if step.gives:
@@ -146,8 +146,11 @@ class _Writer:
             elif step.required:
                 self.add(self._expression(step))
 
+    def guard(self, guard: Guard) -> None:
+        self.add(f"if not ({self._expression(guard)}): return MISS")
+
     def name(self, step: Step) -> str:
-        self._names[step] = name = f"{_word(step.label or 'v')}_{len(self._names)}"
+        self._names[step] = name = f"{word_for(step.label or 'v')}_{len(self._names)}"
         return name
 
     def operand(self, operand: Any) -> str:
@@ -162,7 +165,7 @@ class _Writer:
             return self.constant(operand.ref())
         if kind is Weak:
             if id(operand) not in self._weak:
-                name = f"{_word(operand.name)}_w{len(self._weak)}"
+                name = f"{word_for(operand.name)}_w{len(self._weak)}"
                 self._weak[id(operand)] = name
                 self._namespace[f"{name}_ref"] = operand.ref
             return self._weak[id(operand)]
@@ -170,7 +173,7 @@ class _Writer:
 
     def constant(self, obj: Any) -> str:
         if id(obj) not in self._constants:
-            self._constants[id(obj)] = name = f"{_word(short_name(obj))}_c{len(self._constants)}"
+            self._constants[id(obj)] = name = f"{word_for(short_name(obj))}_c{len(self._constants)}"
             self._namespace[name] = obj
         return self._constants[id(obj)]
 
@@ -207,6 +210,6 @@ class _Writer:
 _NOT_WORD = re.compile(r"[^0-9A-Za-z]+")
 
 
-def _word(text: Any) -> str:
+def word_for(text: Any) -> str:
     word = _NOT_WORD.sub("_", str(text)).strip("_")[:40]
     return word if word[:1].isalpha() else f"v{word}"

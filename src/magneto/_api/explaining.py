@@ -1,0 +1,35 @@
+"""`magneto.explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from magneto._api import loading
+from magneto._api.compiling import check_callable, unwrap
+from magneto._api.request import Request
+
+if TYPE_CHECKING:
+    from magneto._api.explanation import Explanation
+
+
+def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
+    """`explain(fn)(*args)` makes that call once, and tells how it would be compiled.
+
+    The call has its usual effects. It uses no backend, and neither reads nor changes the traces,
+    counts and disk cache of anything compiled. Print the result, or show it in a notebook.
+    """
+    check_callable(fn, "explain")
+
+    def explained(*args: Any, **kwargs: Any) -> Explanation:
+        from magneto._api.explanation import Explanation
+
+        if not loading.is_supported():
+            raise RuntimeError(loading.why_unsupported())
+        target, compilation = unwrap(fn)
+        settings = (compilation.request if compilation else Request()).settings()
+        rehearsal = loading.runtime().Rehearsal()
+        name = rehearsal.run(target, args, kwargs, settings)
+        return Explanation(name, rehearsal.made)
+
+    return explained
