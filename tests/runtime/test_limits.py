@@ -104,7 +104,7 @@ def test_deep_recursion_and_endless_recursion():
 def test_too_many_traces_names_what_changed_and_keeps_the_old_ones():
     calls = [(torch.randn(n),) for n in range(2, magneto.config.recompile_limit + 6)]
     counter, stats, messages = observe(lambda x: x.sin(), calls + calls[:3], dynamic=False)
-    assert len(messages) == 1 and "recorded too often, as x changed" in messages[0]
+    assert len(messages) == 1 and "too often, and now x.shape changed" in messages[0]
     assert (stats.recordings, stats.native_calls, counter.runs) == (
         magneto.config.recompile_limit,
         4,

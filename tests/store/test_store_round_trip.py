@@ -29,7 +29,7 @@ def start_afresh():
 
 
 def entry_segment(target):
-    [program] = dispatcher._programs[dispatcher._family(target)].values()
+    [program] = dispatcher._programs[dispatcher.family_of(target)].values()
     return program.entry.replays[0].segment
 
 
