@@ -22,7 +22,8 @@ X = torch.arange(4.0)
 
 
 def replaced():
-    return torch.compile, torch.compiler.reset, torch._dynamo.reset, list(sys.meta_path)
+    controls = [(home.reset, home.set_stance) for home in (torch.compiler, torch._dynamo)]
+    return torch.compile, controls, list(sys.meta_path)
 
 
 @pytest.fixture
@@ -170,6 +171,24 @@ def test_reset(without_dynamo, reset):
     assert_served(compiled, wave, X)
     getattr(torch, reset).reset()
     assert_served(compiled, wave, X)
+
+
+@pytest.mark.parametrize("home", ["compiler", "_dynamo"])
+def test_set_stance_as_a_call_a_block_and_a_decorator(without_dynamo, home):
+    set_stance, compiled = getattr(torch, home).set_stance, torch.compile(wave, backend="eager")
+    eagerly = set_stance("force_eager")(lambda x: compiled(x))
+    with set_stance("fail_on_recompile"):
+        assert_same(eagerly(X), wave(X))
+        with pytest.raises(RuntimeError, match="fail_on_recompile"):
+            compiled(X)
+    assert magneto.stats().recordings == 0
+    set_stance(force_backend=(backend := CountingBackend()))
+    try:
+        assert_served(compiled, wave, X)
+    finally:
+        set_stance("default")
+    assert_served(compiled, wave, X)
+    assert backend.runs == 2
 
 
 def cond(x, weight):

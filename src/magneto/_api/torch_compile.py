@@ -11,6 +11,7 @@ from typing import Any
 from magneto._api.callables import wrap_callable
 from magneto._api.compiling import compile, unwrap
 from magneto._api.control import reset
+from magneto._api.stances import set_stance
 from magneto._intrinsics import is_compiling
 from magneto._torch import dynamo_settings
 
@@ -89,9 +90,14 @@ def _reset_dynamo(original: Callable[[], None]) -> None:
     reset()
 
 
+def _set_stance(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Dynamo keeps its own, since the eager form of `cond` needs it to compile."""
+    return set_stance(*args, **kwargs)
+
+
 # By module and name. `Module.compile` and `torch.compiler.compile` call `torch.compile`.
 SERVED: dict[str, dict[str, Callable[..., Any]]] = {
     "torch": {"compile": _compile},
-    "torch.compiler": {"reset": _reset},
-    "torch._dynamo": {"reset": _reset_dynamo},
+    "torch.compiler": {"reset": _reset, "set_stance": _set_stance},
+    "torch._dynamo": {"reset": _reset_dynamo, "set_stance": _set_stance},
 }
