@@ -9,6 +9,14 @@ from magneto._api.compiling import compile
 from magneto._api.control import reset, stats, traces, wait
 from magneto._api.explaining import explain
 from magneto._api.exporting import capture, export
+from magneto._api.function_marks import (
+    allow_in_graph,
+    assume_constant_result,
+    disable,
+    disallow_in_graph,
+    skip,
+    substitute_in_graph,
+)
 from magneto._api.installing import install, uninstall
 from magneto._api.loading import is_supported
 from magneto._api.marks import mark_dynamic, mark_static, mark_static_address, maybe_mark_dynamic
@@ -30,10 +38,14 @@ __all__ = [
     "MagnetoWarning",
     "ShapeMarkError",
     "Stats",
+    "allow_in_graph",
+    "assume_constant_result",
     "capture",
     "clear_records",
     "compile",
     "config",
+    "disable",
+    "disallow_in_graph",
     "explain",
     "export",
     "graph_break",
@@ -57,7 +69,9 @@ __all__ = [
     "reset",
     "run",
     "set_stance",
+    "skip",
     "stats",
+    "substitute_in_graph",
     "traces",
     "uninstall",
     "wait",

@@ -5,12 +5,13 @@ from support import run_python
 
 PUBLIC = """
     ExportError GraphBreakError MagnetoWarning ShapeMarkError Stats
-    capture clear_records compile config
+    allow_in_graph assume_constant_result
+    capture clear_records compile config disable disallow_in_graph
     explain export graph_break install is_compiling is_supported
     list_backends load_cache lookup_backend
     mark_dynamic mark_static mark_static_address maybe_mark_dynamic nested_compile_region
     optimize optimize_assert pack_cache passes records register_backend reset run
-    set_stance stats traces uninstall wait
+    set_stance skip stats substitute_in_graph traces uninstall wait
 """.split()
 
 

@@ -21,7 +21,7 @@ from magneto._record.tensors.builder import GraphBuilder
 from magneto._record.tensors.inference import SizeInference
 from magneto._record.tensors.shape_rules import Shape
 from magneto._record.values import Input, Result, Value
-from magneto._torch import export_state, tensors
+from magneto._torch import tensors
 from magneto._torch.ambient import Ambient
 from magneto._trace import effects, steps
 from magneto._trace.graph import INPUT, Node
@@ -38,6 +38,7 @@ class Assumption(NamedTuple):
 
 class ExportRecorder(Recorder):
     graph: _Builder
+    is_export = True
 
     def __init__(self, journal: Journal, dynamic_ints: set[tuple[int, Any]]) -> None:
         """`dynamic_ints` has the id of each one's container, and its key there."""
@@ -126,8 +127,6 @@ class ExportRecorder(Recorder):
             return self.instead_of(stop, self.constant(function), args, {})
 
     def call(self, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Result:
-        if (inner := export_state.never_compiled(callee.real)) is not None:
-            return self.call(self.read(inner, steps.TRUE, inner, required=False), args, kwargs)
         if handler := HANDLERS.get(id(callee.real)):
             if (found := handler(self, *args, **kwargs)) is not None:
                 return found  # type: ignore[no-any-return]

@@ -14,11 +14,12 @@ from magneto._interp.binding import bind
 from magneto._interp.frames import Frame
 from magneto._interp.standins import place_of
 from magneto._intrinsics import call_region
-from magneto._record import attributes, fields, sequences, stops, tables
+from magneto._record import attributes, fields, function_marks, sequences, stops, tables
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import operations
 from magneto._record.values import Constant, Handler, Input, Result, Value
 from magneto._torch import dispatch, marks, modules, tensors, transforms
+from magneto._torch.function_marks import WRAPPER_NAMES
 from magneto._trace import steps
 
 if TYPE_CHECKING:
@@ -60,10 +61,13 @@ def call_function(
         r.pin(_field(r, callee, "__code__"))
         if found := handler(r, callee, args, kwargs):
             return found
+    if real.__code__.co_name in WRAPPER_NAMES:
+        if marked := function_marks.call_wrapper(r, callee, args, kwargs):
+            return marked
     if real.__code__.co_qualname.startswith(modules.DYNAMO_WRAPPERS):
         r.type_of(callee)
         r.pin(_field(r, callee, "__code__"))
-        if original := fields.read(r, _cells(r, callee)[0], CellType, "cell_contents"):
+        if original := fields.read(r, cells_of(r, callee)[0], CellType, "cell_contents"):
             return r.call(original, args, kwargs)
     if marks.is_region_call(real):
         r.pin(callee)
@@ -107,7 +111,7 @@ def enter(
             r.pin(shown)
         r.fail(function.real, *args, **kwargs)
     if count := len(routine.code.co_freevars):
-        slots[-count:] = _cells(r, function)
+        slots[-count:] = cells_of(r, function)
     if len(r.frames) < 6 and place_of(routine, 0):
         _name_arguments(routine, slots)
     return Frame(routine, function, slots)
@@ -157,7 +161,7 @@ def _keyword_default(r: Recorder, function: Value, name: str) -> Value:
     return tables.find_name(r, tables.model(r, defaults), name) or NULL
 
 
-def _cells(r: Recorder, function: Value) -> list[Value]:
+def cells_of(r: Recorder, function: Value) -> list[Value]:
     closure = _field(r, function, "__closure__")
     if type(closure) is not Input:
         return sequences.values(r, closure)  # type: ignore[no-any-return]

@@ -12,7 +12,17 @@ from typing import Any, NoReturn
 from magneto._bytecode.instructions import NULL
 from magneto._interp.frames import Frame
 from magneto._interp.machine import Raised
-from magneto._record import errors, fields, functions, generators, pure, sequences, stops, tables
+from magneto._record import (
+    errors,
+    fields,
+    function_marks,
+    functions,
+    generators,
+    pure,
+    sequences,
+    stops,
+    tables,
+)
 from magneto._record.budget import Budget
 from magneto._record.facts import C_METHOD_TYPES, Facts
 from magneto._record.polyfills import protocols
@@ -29,6 +39,9 @@ _FRAME_READERS = frozenset(map(id, (super, locals, vars, globals, dir, eval, exe
 
 
 class Recorder(Facts):
+    is_export = False  # which has no breaks, so what is disabled or skipped is traced all the same
+    has_skipped_frames = False
+
     def __init__(self, hints: Hints) -> None:
         super().__init__(hints)
         self.frames: list[Frame[Value]] = []
@@ -43,6 +56,7 @@ class Recorder(Facts):
         self.dropped_generators: list[Value] = []  # suspended in a `try`, and waiting to be closed
         self.attribute_finders: dict[int, Any] = {}  # by the id of a class that has been guarded
         self.memo: dict[Any, Any] = {}  # for handlers, under keys of their own
+        self.mark_kinds: dict[tuple[int, bool], tuple[str | None, Any]] = {}
         self._native_operations = hints.lessons.native_operations
 
     # Operations
@@ -74,6 +88,11 @@ class Recorder(Facts):
             return self.run(protocols.close_then_call, dropped, callee, *rest)
         real = callee.real
         kind = type(real)
+        if callee.may_be_marked or (
+            kind in C_METHOD_TYPES and real.__objclass__.__module__ != "builtins"
+        ):
+            if found := function_marks.call(self, callee, args, kwargs):
+                return found
         handler: Handler | None = HANDLERS.get(id(real))
         if self.transaction:
             handler = self.transaction.handler_for(self, real, args, kwargs)

@@ -12,6 +12,7 @@ from magneto._bytecode.instructions import NULL
 from magneto._bytecode.liveness import live_after
 from magneto._interp.frames import FIRST_LOCAL, Frame, Position
 from magneto._interp.standins import place_of
+from magneto._record import skipping
 from magneto._record.sequences import Items, new_tuple
 from magneto._record.tables import Table
 from magneto._record.values import LITERAL_TYPES, NONE, Constant, Input, Made, Value
@@ -70,6 +71,7 @@ def real_slots(slots: Sequence[Value]) -> tuple[Any, ...]:
 
 def thaw(r: Recorder, position: Position, slots: Sequence[Any], source: steps.Step) -> Frame[Value]:
     routine = position.routine
+    r.has_skipped_frames |= routine.code is skipping.CODE
     values: list[Value] = [
         NULL if index in position.empty else r.read(real, steps.ITEM, source, index, required=False)
         for index, real in enumerate(slots)

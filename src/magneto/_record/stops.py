@@ -60,6 +60,37 @@ CHANGEABLE = Reason(
 )
 NOT_EXPORTABLE = Reason("not-exportable", "{} is no operation on tensors", "Call it outside.")
 REQUESTED = Reason("requested", "{} asks for a break", "Remove it.")
+DISABLED = Reason("disabled", "{}", "Remove the mark, or call it outside the compiled function.")
+DISABLED_BLOCK = Reason(
+    "disabled",
+    "a `with magneto.disable()` block runs natively{}",
+    "Remove the block, or move it out of the compiled function.",
+)
+SKIPPED = Reason(
+    "skipped",
+    "{} is skipped, so its own tensor operations run natively",
+    "Remove the mark, or move them into a function that it calls.",
+)
+DISALLOWED = Reason(
+    "disallowed",
+    "{} is marked with disallow_in_graph",
+    "Use another operation, or undo the mark with allow_in_graph.",
+)
+NOT_ALLOWED = Reason(
+    "opaque-call",
+    "allow_in_graph cannot make a node of this call: {}",
+    "Have it take only tensors and plain values and return only tensors, or remove the mark.",
+)
+NOT_CONSTANT = Reason(
+    "constant-call",
+    "assume_constant_result cannot make a constant of this call: {}",
+    "Pass plain values or objects from outside, detach the result, or remove the mark.",
+)
+NOT_COMPLIANT = Reason(
+    "non-compliant-operator",
+    "the operator {} is not PT2 compliant, and only_allow_pt2_compliant_ops is set",
+    "Test it with torch.library.opcheck, and define it with tags=torch.Tag.pt2_compliant_tag.",
+)
 CHANGING_VALUE = Reason(
     "changing-value",
     "{} keeps changing, and the code needs its exact value",

@@ -45,6 +45,7 @@ class Value:
     fixed = False  # the guards so far imply that a replay has this very value
     typed = True  # they imply its type
     varies = False  # a number or string that is expected to differ on replay
+    may_be_marked = False  # it is from outside, and no guard says yet that it has no mark
     step: Step | None = None
     node: Node | None = None  # its counterpart in the graph
     birth = -1  # by `now`, if it was made in this segment
@@ -69,6 +70,7 @@ class Input(Value):
     """From outside, or computed from such values before anything happens: it can be guarded."""
 
     typed = False
+    may_be_marked = True
     owned = False  # this is the one value that holds what is known of the object
     owner: Input | None = None  # or else this is, once it is known
     formula: tuple[Any, ...] = ()  # the function and operands that gave a varying number

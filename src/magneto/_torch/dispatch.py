@@ -11,7 +11,8 @@ from torch import _C
 from torch._library import custom_ops, simple_registry, utils
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
-from magneto._torch import distributed
+from magneto._torch import distributed, transforms
+from magneto._torch.tensors import storage_id
 
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _ITEM = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
@@ -120,6 +121,9 @@ class Probe(TorchDispatchMode):
         finally:
             _C._pop_torch_dispatch_stack(None)
 
+    def check(self, result: Any) -> None:
+        """A subclass may object to what the call has done."""
+
     def precedent(self) -> tuple[bool, ...] | None:
         """What it found, unless the call did more than compute a result."""
         if self.reads_values or self.random or self.written or self.numbers:
@@ -176,6 +180,32 @@ class Probe(TorchDispatchMode):
         return result
 
 
+class ClosedProbe(Probe):
+    """Also notices a tensor that is no operand, and was not made during the call."""
+
+    uses_others = False
+
+    def __init__(self, operands: list[torch.Tensor]) -> None:
+        super().__init__([], indexing=False)  # no operand stands for a number
+        self._storages = set(map(_storage_of, operands))
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return _storage_of(tensor) in self._storages
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is not torch.ops.aten.lift_fresh.default:  # as `torch.tensor` calls on its result
+            given = _tensors((*args, *(kwargs or {}).values()))
+            self.uses_others |= not all(map(self.knows, given))
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        self._storages.update(map(_storage_of, _tensors([result])))
+        return result
+
+
+def _storage_of(tensor: torch.Tensor) -> int:
+    has_storage = transforms.is_wrapped(tensor) or _C._has_storage(tensor)
+    return storage_id(tensor) if has_storage else id(tensor)
+
+
 def _dropout_of(op: Any, args: Any, kwargs: Any) -> Any:
     """Attention is tagged as random, and draws nothing when this is 0."""
     for index, argument in enumerate(op._schema.arguments):
@@ -209,6 +239,18 @@ def is_operator(obj: Any) -> bool:
 def is_builtin_operator(op: Any) -> bool:
     namespace, name, *_ = str(op).split(".")
     return namespace in ("aten", "prims") or distributed.is_functional_operator(namespace, name)
+
+
+def is_compliant(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether the overload that this call picks has the tag."""
+    tagged = [torch.Tag.pt2_compliant_tag in each.tags for each in _overloads(op)]
+    if len(set(tagged)) < 2:
+        return all(tagged)
+    try:
+        name = _C._jit_resolve_packet(op._qualified_op_name, *args, **kwargs)
+    except RuntimeError:
+        return False
+    return torch.Tag.pt2_compliant_tag in getattr(op, name).tags
 
 
 def can_be_compiled(op: Any) -> bool:

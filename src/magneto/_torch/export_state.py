@@ -18,7 +18,6 @@ from magneto._torch import ambient
 outside_fake_mode: Any = unset_fake_temporarily
 _SETTER = re.compile(r"(^|_)set[_A-Z]")
 _KERNEL_CHOICE = re.compile(r"cudnn|mkldnn|onednn|fp32_precision")
-_DISABLING_MODULES = ("torch._dynamo.eval_frame", "torch._dynamo.external_utils")
 
 
 def is_fake(value: Any) -> bool:
@@ -107,13 +106,3 @@ def kernel_choice_restorer(setter: Any, args: Sequence[Any]) -> Callable[[], Non
     except (TypeError, RuntimeError):
         return None
     return (lambda: None) if before is None else partial(setter, *args[:-1], before)
-
-
-def never_compiled(function: Any) -> Any:
-    """The function under `torch.compiler.disable`, if this is its very wrapper."""
-    if type(function) is not types.FunctionType:
-        return None
-    # The attributes do not tell, as `functools.wraps` copies them to any other wrapper.
-    is_torchs = function.__globals__.get("__name__") in _DISABLING_MODULES
-    is_disabled = vars(function).get("_torchdynamo_disable")
-    return vars(function).get("_torchdynamo_orig_callable") if is_torchs and is_disabled else None

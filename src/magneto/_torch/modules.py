@@ -10,6 +10,7 @@ from torch.nn.modules import module as _source
 from torch.nn.modules import transformer
 from torch.nn.modules.module import Module
 
+from magneto._marks import DISABLED_MODULE
 from magneto._torch import tensors
 
 CALL = Module.__dict__["__call__"]
@@ -25,7 +26,7 @@ CALL_IMPL_NAME = "_call_impl"
 COMPILED_CALL_NAME = "_compiled_call_impl"
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 HOOK_TABLE_TYPES = (dict, OrderedDict)
-CALL_ATTRIBUTES = (*HOOK_TABLES, CALL_IMPL_NAME, COMPILED_CALL_NAME)
+CALL_ATTRIBUTES = (*HOOK_TABLES, CALL_IMPL_NAME, COMPILED_CALL_NAME, DISABLED_MODULE)
 GLOBALS = vars(_source)
 _GLOBAL_TABLES = tuple(f"_global{name}" for name in HOOK_TABLES)
 
@@ -39,6 +40,7 @@ def has_no_hooks(namespace: dict[str, Any]) -> bool:
         or namespace["_backward_pre_hooks"]
         or CALL_IMPL_NAME in namespace
         or COMPILED_CALL_NAME in namespace
+        or DISABLED_MODULE in namespace
     )
 
 

@@ -11,19 +11,21 @@ import weakref
 from typing import Any
 
 from magneto import _intrinsics
-from magneto._record import pure, settling, stops
+from magneto._interp.standins import is_hidden
+from magneto._record import pure, settling, skipping, stops
 from magneto._record.handlers.primitives import loaded_module
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles, methods
 from magneto._record.stops import Stop
-from magneto._record.values import NONE, TRUE, Constant, Input, Made, Produced, Value
+from magneto._record.values import NONE, TRUE, Constant, Input, Made, Produced, Value, boolean
 from magneto._trace import steps
 from magneto._trace.checks import ABSENT
 
 
 @handles(_intrinsics.is_compiling)
 def _is_compiling(r: Recorder, /) -> Value:
-    return TRUE
+    is_wrapper = is_hidden(r.frames[-1].routine.code)  # of something compiled, which is inlined
+    return boolean(is_wrapper or not skipping.running(r))
 
 
 @handles(_intrinsics.graph_break)

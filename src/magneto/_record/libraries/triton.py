@@ -9,7 +9,7 @@ import torch
 import triton  # type: ignore[import-not-found]
 from triton.runtime.autotuner import Autotuner  # type: ignore[import-not-found]
 
-from magneto._record import attributes, pure, sequences, stops, tables
+from magneto._record import attributes, pure, sequences, skipping, stops, tables
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Abandon, Stop, Thrown
@@ -68,6 +68,7 @@ def _launch(r: Recorder, kernel: Value, grid: Value, given: Value, chosen: Value
     from magneto._torch import triton as adapter  # slow to import, and few programs need it
 
     name, arguments, options = kernel.real.__name__, _entries(r, given), _entries(r, chosen)
+    skipping.refuse_own_operation(r)
     if r.graph.is_closed:
         raise Stop(stops.TIMED, name)
     options |= {key: value for key, value in arguments.items() if key in adapter.OPTIONS}

@@ -244,8 +244,8 @@ class GraphBuilder:
             self._inference = SizeInference()
         return self._inference
 
-    def guard_out_fits(self, r: Recorder, node: Node) -> None:
-        """For other sizes, the operation could resize the tensor given as `out`."""
+    def guard_sizes_suit(self, r: Recorder, node: Node) -> None:
+        """Admits only the sizes for which the operation does as it has just done."""
         if not self._inferring().guard_success(r, [node]):
             self.specialise(r)
 

@@ -6,7 +6,7 @@ import types
 
 import torch
 
-from magneto._record import attributes, stops, tables
+from magneto._record import attributes, function_marks, stops, tables
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
@@ -41,7 +41,9 @@ def _call_module(r: Recorder, module: Value, /, *args: Value, **kwargs: Value) -
         or type(getattribute.real) is not types.WrapperDescriptorType
         or not _is_unhooked(r, table)
     ):
-        return r.enter(Constant(modules.CALL), [module, *args], kwargs)
+        call = [Constant(modules.CALL), module, *args]
+        marked = table and function_marks.call_module(r, table, call, kwargs)
+        return marked or r.enter(call[0], call[1:], kwargs)
     forward = attributes.get(r, module, "forward")
     if isinstance(forward, Value):
         return r.call(forward, list(args), kwargs)

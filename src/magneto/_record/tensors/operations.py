@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 import torch
 
 from magneto._interp import standins
-from magneto._record import pure, sequences, stops, tables
+from magneto._record import pure, sequences, skipping, stops, tables
 from magneto._record.polyfills import tensors as polyfills
 from magneto._record.stops import Abandon, Stop, Thrown
 from magneto._record.tensors import inputs, kinds, overrides, precedents, sampling, sizes
@@ -26,7 +26,7 @@ from magneto._record.values import (
     Value,
     reals,
 )
-from magneto._torch import ambient, dispatch, tensors, transforms
+from magneto._torch import ambient, dispatch, function_marks, tensors, transforms
 from magneto._trace.graph import BY_INPUT_SIZES, BY_VALUES, FIXED, FUNCTION, METHOD, Node, map_nodes
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ Keywords = dict[str, Value]
 HandlerT = TypeVar("HandlerT")
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-_AS_THEY_ARE: set[type] = {type(None), type(...), str, complex}
-_AS_THEY_ARE |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
+AS_THEY_ARE: set[type] = {type(None), type(...), str, complex}
+AS_THEY_ARE |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _PYTHON_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool, complex: torch.cdouble}
 
 STAND_IN = object()  # with a storage, the key in the memo for a tensor whose `.data` was replaced
@@ -116,6 +116,9 @@ def call_operator(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords)
         return redirected
     if dispatch.is_builtin_operator(op):
         return record(r, FUNCTION, op, op, op.__name__.partition(".")[0], args, kwargs)
+    if not dispatch.is_compliant(op, reals(args), {k: v.real for k, v in kwargs.items()}):
+        if r.ask(function_marks.wants_compliant_operators) or function_marks.dynamo_wants_them():
+            raise Stop(stops.NOT_COMPLIANT, str(op))
     if not dispatch.can_be_compiled(op):
         raise Stop(stops.UNKNOWN_CALL, f"{op}, which has no fake implementation,")
     return record(r, FUNCTION, op, op, str(op), args, kwargs, custom=True)
@@ -175,7 +178,7 @@ class _Operands:
             return tensor.node
         if kind in NUMBER_TYPES:
             return real if value.fixed else self._number(value, may_vary)
-        if kind in _AS_THEY_ARE:
+        if kind in AS_THEY_ARE:
             return r.pin(value)
         if kind is list or issubclass(kind, tuple):
             items = [self.convert(item, may_vary) for item in sequences.values(r, value)]
@@ -264,7 +267,11 @@ def record(
     args: Arguments,
     kwargs: Keywords,
     custom: bool = False,
+    probe: dispatch.Probe | None = None,
 ) -> Value:
+    """A `probe` is given for a Python function, which takes sizes as they come."""
+    if r.has_skipped_frames:
+        skipping.refuse_own_operation(r)
     if r.graph.is_closed:
         raise Stop(stops.TIMED, name)
     if "requires_grad" in kwargs and pure.literal(r, kwargs["requires_grad"]):
@@ -276,7 +283,7 @@ def record(
     if name in kinds.SHAPED_BY_SIZE:
         sizes.guard_result_structure(r, name, args, kwargs)
     in_order = not (kwargs and any(isinstance(v.real, torch.Tensor) for v in kwargs.values()))
-    operands = _Operands(r, name, custom, kind == METHOD, in_order)
+    operands = _Operands(r, name, custom and probe is None, kind == METHOD, in_order)
     node_args = [operands.convert(arg) for arg in args]
     node_kwargs = {k: operands.convert(v, k not in kinds.NEVER_VARYING) for k, v in kwargs.items()}
     if name in kinds.ATTENDING and (choice := r.modes.changed_attention(r)):
@@ -284,7 +291,7 @@ def record(
     if r.transaction:
         r.transaction.note_operands(operands.tensors)
     touched = reals(operands.tensors)
-    probe = dispatch.Probe(touched, indexing=name in kinds.INDEXING)
+    probe = probe or dispatch.Probe(touched, indexing=name in kinds.INDEXING)
     probe.before_writing = r.graph.before_writing
     real_args, real_kwargs = reals(args), {k: v.real for k, v in kwargs.items()}
     form = precedent = None
@@ -305,6 +312,8 @@ def record(
     except Exception as error:
         operation_raised(r, name, error)
     try:
+        if custom:
+            probe.check(result)
         if probe.numbers:
             node_args, node_kwargs = operands.with_numbers(probe, (node_args, node_kwargs))
         by_values = custom or (name in kinds.READING_VALUES and len(operands.tensors) > 1)
@@ -320,7 +329,7 @@ def record(
         outcome = _Outcome(name, operands.tensors, known, probe.written, "out" in kwargs)
         wrapped = _wrap(r, outcome, result, node)
         if outcome.has_out and variance == BY_INPUT_SIZES:
-            r.graph.guard_out_fits(r, node)
+            r.graph.guard_sizes_suit(r, node)  # it could resize the tensor given as `out`
         return wrapped
     except Stop as stop:
         stop.result = result

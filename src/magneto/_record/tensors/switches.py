@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from magneto._record import pure, sequences, stops
+from magneto._record import pure, sequences, skipping, stops
 from magneto._record.polyfills import tensors as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles, replaces
@@ -143,6 +143,8 @@ def _is_compiling(r: Recorder, /) -> Value:
     """Torch's own modules and optimizers ask in order to do otherwise than in eager."""
     if optimizers.is_own_code(code := r.frames[-1].routine.code):
         return boolean(code.co_name in optimizers.CAPTURE_CHECKS)
+    if skipping.running(r):
+        return boolean(False)
     return boolean(not _caller(r).startswith(("torch.nn.modules.", "torch._functorch.")))
 
 
