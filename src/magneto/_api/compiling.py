@@ -140,10 +140,12 @@ def _wrap(model: Any, request: Request | None) -> Any:
     import torch
 
     from magneto._api.modules import wrap_module
+    from magneto._torch.function_marks import without_disable
 
     model, _ = unwrap(model)
     if request is None:
         return model
+    model = without_disable(model)
     if isinstance(model, staticmethod | classmethod):
         return type(model)(_wrap(model.__func__, request))
     if isinstance(model, torch.nn.Module):

@@ -6,6 +6,7 @@ memory does, or None if the check has to run on every call, as one with no rule 
 
 from __future__ import annotations
 
+import os
 import types
 from collections import OrderedDict
 from collections.abc import Callable
@@ -13,9 +14,11 @@ from typing import Any
 
 import torch
 
+from magneto import _marks
 from magneto._bytecode.instructions import Marker
+from magneto._config import config
 from magneto._guards.extension import native
-from magneto._torch import memory_layout, modules, tensors
+from magneto._torch import function_marks, memory_layout, modules, tensors
 from magneto._trace import checks, effects, steps
 from magneto._trace.steps import Step, Weak
 
@@ -203,6 +206,21 @@ def _global_hooks(w: Watcher, *operands: Any) -> Any:
     return _tables(w, modules.GLOBALS, modules.global_hook_tables)
 
 
+def _mark(w: Watcher, function: Any, *expected: Any) -> Any:
+    if "_dynamo" not in function_marks.TORCH_GLOBALS:
+        w.table(function_marks.TORCH_GLOBALS)  # only imports change it, so it is never to blame
+    found = [w.table(_marks.table), w.table(function_marks.dynamo_changes)]
+    if type(function) is types.FunctionType:
+        attributes = function.__dict__  # made on first use
+        found += w.snapshot.watch_namespace(function), w.table(attributes)
+    return _all(*found)
+
+
+def _setting(w: Watcher) -> Any:
+    variables = getattr(os.environ, "_data", None)
+    return _all(w.table(config._chosen), w.table(variables)) if type(variables) is dict else None
+
+
 def _all(*found: Any) -> Any:
     return None if None in found else found
 
@@ -237,6 +255,9 @@ _CALL_RULES: dict[int, Callable[..., Any]] = {
     id(list): _keys,
     id(effects.instance_dict): _namespace,
     id(effects.read_field): _field,
+    id(function_marks.has_kind): _mark,
+    id(function_marks.substitute_of): _mark,
+    id(function_marks.wants_compliant_operators): _setting,
     id(modules.has_no_hooks): _hooks,
     id(modules.has_no_global_hooks): _global_hooks,
 }

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from types import CellType
 from typing import Any
 
+from magneto._bytecode import primitives
 from magneto._bytecode.instructions import NULL
 from magneto._bytecode.resume import Resumption, rethrow
 from magneto._interp.frames import Frame
 from magneto._interp.generators import FINISHED, NATIVE, native_generator, state_of
-from magneto._interp.machine import Escaped, Machine, Raised
+from magneto._interp.machine import Escaped, HandBack, Machine, Raised
 from magneto._interp.standins import (
     Place,
     add_frame,
@@ -23,6 +25,10 @@ from magneto._interp.standins import (
     place_of,
     set_context,
 )
+
+_STEPPED_ROUNDS = 32  # of loops, after which CPython takes the frame for the sake of its speed
+_FRAME_READERS = (super, locals, vars, globals, dir, eval, exec, breakpoint, sys._getframe)
+_NEEDING_A_FRAME = frozenset(map(id, (*_FRAME_READERS, inspect.currentframe, sys.settrace)))
 
 
 def finish_frames(frames: list[Frame[Any]], result: Any = NULL, thrown: Any = NULL) -> Any:
@@ -100,6 +106,37 @@ def finish_top_frame(frames: list[Frame[Any]], result: Any = NULL, thrown: Any =
         raise
     finally:
         escaped = NULL  # else the exception's traceback would lead back to it through this frame
+
+
+def step_top_frame(
+    frames: list[Frame[Any]], result: Any, thrown: Any, goes_on: Callable[[], bool]
+) -> tuple[Any, Any]:
+    """Does each operation of the top frame natively, while `goes_on`. CPython could not pause.
+
+    Gives the result or the exception for the frame that is then on top. With neither, the rest of
+    it is for `finish_top_frame`.
+    """
+    frame = frames[-1]
+    if frame.generator is not NULL:
+        try:
+            return finish_top_frame(frames, result, thrown), NULL
+        except BaseException as error:
+            return NULL, error
+    stepper = _PausingStepper(frame, _places(frames[:-1]), _handled(frames[:-1]), goes_on)
+    machine = _SteppingMachine(stepper, frames, len(frames) - 1)  # type: ignore[arg-type]
+    try:
+        machine.deliver(result) if thrown is NULL else machine.throw(thrown)
+        del result, thrown
+        return machine.run(), NULL
+    except _Paused as paused:
+        machine.take_operation()
+        return paused.args[0], NULL
+    except HandBack:
+        return NULL, NULL
+    except Escaped as escaped:
+        return NULL, escaped.exception
+    except BaseException as interrupt:
+        return NULL, interrupt
 
 
 def _deliver(frame: Frame[Any], result: Any) -> None:
@@ -203,6 +240,29 @@ class _Stepper:
         error = RuntimeError("generator raised StopIteration")
         error.__cause__ = error.__context__ = exception
         return error
+
+
+class _Paused(Exception):
+    """The current operation has given this result."""
+
+
+class _PausingStepper(_Stepper):
+    def __init__(self, frame: Frame[Any], places: Any, handled: Any, goes_on: Callable[[], bool]):
+        super().__init__(frame, places, handled)
+        self._goes_on, self._rounds = goes_on, 0
+
+    def call(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if id(args[0] if callee is primitives.call_with else callee) in _NEEDING_A_FRAME:
+            raise HandBack
+        result = super().call(callee, args, kwargs)
+        if not self._goes_on():
+            raise _Paused(result)
+        return result
+
+    def loop(self, frame: Frame[Any]) -> None:
+        self._rounds += 1
+        if self._rounds > _STEPPED_ROUNDS:
+            raise HandBack
 
 
 class _SteppingMachine(Machine[Any]):

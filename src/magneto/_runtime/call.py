@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+from magneto import _stances
 from magneto._bytecode.instructions import NULL
 from magneto._errors import report_fault
 from magneto._interp.standins import raise_unchanged
 from magneto._runtime import limits, misses, persistence, restoring
 from magneto._runtime.program import Counts, Program, Replay, Site
-from magneto._runtime.progress import Finished, Progress, unwind
+from magneto._runtime.progress import Finished, unwind
+from magneto._runtime.stepping import Stepping, is_eager
 from magneto._torch import ambient
 from magneto._trace.checks import MISS
 from magneto._trace.segment import Break, Leave
 from magneto._trace.source import GraphFailed, GuardFailed
 
 
-class Call(Progress):
+class Call(Stepping):
     first: Replay | None = None  # the segment that it began with
     missed: Replay | None = None  # one that has just been tried
     failure: tuple[Replay, BaseException] | None = None  # one that has just raised
@@ -72,6 +74,9 @@ class Call(Progress):
     def _advance(self, previous: Replay | None) -> Replay | None:
         """Runs one segment and the native operation after it."""
         site = self.site
+        if _stances.unusual and site is not self.program.entry and is_eager():
+            self.step_while_eager()
+            return None
         if site.is_native:
             self._hand_back_site()
             return None

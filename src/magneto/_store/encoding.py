@@ -77,6 +77,8 @@ class _Encoder:
 
     def encode(self, extras: Any) -> layout.Stored:
         segment, codes, premises = self.segment, self.references.codes, self.segment.premises
+        if premises.assumed_results:
+            raise Unsavable("it holds a result that is assumed constant, in this process")
         hash_of_witness = _hash_of_witness(premises)
         site = [self.refer(code, is_found=True) for code in self._site]
         checks = self._encode_checks()

@@ -20,6 +20,7 @@ _STEADY = (int.__hash__, float.__hash__, complex.__hash__, torch.device.__hash__
 class Premises:
     hash_seed: bool = False  # the hash of some text shows, if only in the order of a set
     addresses: bool = False  # as does the hash of an object that hashes by where it lies
+    assumed_results: bool = False  # a function was called once, and what it gave was kept
     marks: dict[Step, dict[int, Mark]] = field(default_factory=dict)  # of tensors from outside
 
     def note_hash(self, obj: Any) -> None:
