@@ -93,13 +93,14 @@ class _Setting(Generic[T]):
     def __delete__(self, config: Config) -> None:
         config._choose({}, without=[self.name])
 
-    def checked(self, value: Any) -> Any:
+    def checked(self, value: Any, name: str | None = None) -> Any:
         if value is None and self.default is None:
             return None
         try:
             return self.kind.check(value)
         except (TypeError, ValueError) as error:
-            message = f"magneto.config.{self.name} must be {self.kind.wanted}, not {value!r}."
+            name = name or f"magneto.config.{self.name}"
+            message = f"{name} must be {self.kind.wanted}, not {value!r}."
             raise type(error)(message + _hint(error)) from None
 
     def _parsed(self, variable: str, text: str) -> Any:

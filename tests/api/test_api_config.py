@@ -89,6 +89,16 @@ def test_the_recompile_limit_says_what_changed():
     assert (magneto.stats(compiled).recordings, magneto.stats(compiled).native_calls) == (1, 1)
 
 
+def test_a_callable_can_have_a_limit_of_its_own():
+    compiled = magneto.compile(lambda x: x + 1, backend="eager", dynamic=False, recompile_limit=3)
+    with config.patch(recompile_limit=1), pytest.warns(magneto.MagnetoWarning, match="too often"):
+        for size in range(2, 7):
+            compiled(torch.ones(size))
+    assert (magneto.stats(compiled).recordings, magneto.stats(compiled).native_calls) == (3, 2)
+    with pytest.raises(ValueError, match="^recompile_limit must be a whole number, 0 or more"):
+        magneto.compile(torch.relu, recompile_limit=-1)
+
+
 def test_the_manual_lists_every_setting():
     page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
     assert [name for name in SETTINGS if f"| `{name}` |" not in page] == []

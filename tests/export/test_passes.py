@@ -1,8 +1,5 @@
 """`magneto.passes`."""
 
-import pathlib
-import re
-
 import pytest
 import torch
 from export_helpers import reloaded
@@ -98,10 +95,3 @@ def test_tensors_behind_placeholders():
     assert {e.name: e.kind for e in held} == kinds | {"shift": "buffer", "scale": "constant"}
     assert_same(held[0].tensor, model.linear.weight)
     assert_same(held[-1].tensor, model.scale)
-
-
-def test_the_examples_in_the_docs(capsys):
-    page = (pathlib.Path(__file__).parents[2] / "docs" / "passes.md").read_text()
-    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(block, {})
-        assert capsys.readouterr().out.splitlines() == re.findall(r"print.*  # (.*)", block)

@@ -23,6 +23,7 @@ def compile(
     dynamic: bool | None = ...,
     background: bool = ...,
     verify: bool = ...,
+    recompile_limit: int | None = ...,
     disable: bool = ...,
 ) -> Target: ...
 
@@ -38,6 +39,7 @@ def compile(
     dynamic: bool | None = ...,
     background: bool = ...,
     verify: bool = ...,
+    recompile_limit: int | None = ...,
     disable: bool = ...,
 ) -> Callable[[Target], Target]: ...
 
@@ -52,6 +54,7 @@ def compile(
     dynamic: bool | None = None,
     background: bool = True,
     verify: bool = False,
+    recompile_limit: int | None = None,
     disable: bool = False,
 ) -> Any:
     """Compiles a module, function, method or other callable. Works as a call or a decorator.
@@ -79,6 +82,7 @@ def compile(
         dynamic: Whether graphs take tensors of any size: always, never, or (None) as needed.
         background: Whether calls go on while Inductor builds kernels. If False, they wait for it.
         verify: Check each compiled graph against the uncompiled one.
+        recompile_limit: How many calls may record at one place, instead of the setting's number.
         disable: Check the arguments, and return the uncompiled callable.
     """
     if model is not None:
@@ -92,6 +96,7 @@ def compile(
         dynamic=dynamic,
         background=background,
         verify=verify,
+        recompile_limit=recompile_limit,
     )
     decorate = Decorator(None if disable else request)
     return decorate if model is None else decorate(model)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from magneto._api import loading
-from magneto._config import config
+from magneto._config import SETTINGS, config
 
 if TYPE_CHECKING:
     from magneto._runtime import Dispatcher
@@ -34,6 +34,7 @@ class Request:
         dynamic: bool | None = None,
         background: bool = True,
         verify: bool = False,
+        recompile_limit: int | None = None,
     ) -> None:
         from magneto import _backends
 
@@ -41,6 +42,8 @@ class Request:
         check_flag("dynamic", dynamic, optional=True)
         check_flag("background", background)
         check_flag("verify", verify)
+        if recompile_limit is not None:
+            SETTINGS["recompile_limit"].checked(recompile_limit, "recompile_limit")
         if options is not None and not isinstance(options, Mapping):
             raise TypeError(f"options must be a dict or None, not {options!r}.")
         own_options = None if options is None else dict(options)
@@ -53,6 +56,7 @@ class Request:
             "dynamic": dynamic,
             "background": background,
             "verify": verify,
+            "recompile_limit": recompile_limit,
         }
         self.may_record = True
         self.watcher: Callable[[Any, Any], None] | None = None  # a pickle leaves it out
@@ -76,7 +80,8 @@ class Compilation:
         runtime = loading.runtime()
         kind = runtime.Dispatcher if request.may_record else runtime.Borrower
         self.request = request
-        self.dispatcher: Dispatcher = kind(target, request.settings(), request.watcher)
+        own = request.watcher, request.arguments["recompile_limit"]
+        self.dispatcher: Dispatcher = kind(target, request.settings(), *own)
         self.call: Callable[..., Any] = self.dispatcher.call
         if context := getattr(request.backend.compiler, "backend_ctx_ctor", None):
             self.call = partial(_call_within, context, self.call)

@@ -62,6 +62,7 @@ def _translated(arguments: Mapping[str, Any]) -> dict[str, Any]:
         "options": options,
         "fullgraph": bool(arguments.get("fullgraph")),
         "dynamic": None if dynamic is None else bool(dynamic),
+        "recompile_limit": arguments.get("recompile_limit"),
         "disable": bool(arguments.get("disable")) or dynamo_settings.is_disabled(),
     }
 

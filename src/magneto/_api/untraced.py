@@ -18,7 +18,7 @@ class Settings:
 
 
 class Dispatcher:
-    def __init__(self, target: object, settings: Settings, watcher: object) -> None:
+    def __init__(self, target: object, settings: Settings, watcher: object, limit: object) -> None:
         pass
 
     def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -44,12 +44,14 @@ def _shared_program(family: Any, settings: Settings, is_transformed: bool) -> Pr
 
 
 class Dispatcher:
-    def __init__(self, target: Any, settings: Settings, watcher: Watcher | None = None) -> None:
+    def __init__(
+        self, target: Any, settings: Settings, watcher: Watcher | None, limit: int | None
+    ) -> None:
         self._is_transformed = transforms.transformed_function(target) is not None
         family = family_of(target)
         self._family = weakref.ref(family)
         self.program = _shared_program(family, settings, self._is_transformed)
-        self.counts = Counts(Origin.of(target), watcher)
+        self.counts = Counts(Origin.of(target), watcher, limit)
         self._forced: dict[Any, Program] = {}  # by the backend that a stance has put in its place
         self._last: Replay | None = None
         self._last_site: Site | None = None
@@ -117,7 +119,7 @@ class Dispatcher:
     def reset(self) -> None:
         for program in self.programs():
             program.clear()
-        self.counts = Counts(self.counts.origin, self.counts.watcher)
+        self.counts = Counts(self.counts.origin, self.counts.watcher, self.counts.limit)
         self._last = self._last_site = None
 
     def __del__(self) -> None:

@@ -51,7 +51,8 @@ def may_record(call: Progress, counts: Counts, is_first_visit: bool) -> bool:
         site.is_native = True
         warn_of_limit(call, f"it breaks at over {limits.SITES} places")
         return False
-    too_many_calls = is_first_visit and counts.recordings_at[site] >= config.recompile_limit
+    limit = config.recompile_limit if counts.limit is None else counts.limit
+    too_many_calls = is_first_visit and counts.recordings_at[site] >= limit
     if not too_many_calls and site.recordings < limits.SEGMENTS:
         return True
     if not site.is_full:

@@ -130,8 +130,9 @@ class Site:
 class Counts:
     """Of one compiled callable."""
 
-    def __init__(self, origin: Origin, watcher: Watcher | None) -> None:
+    def __init__(self, origin: Origin, watcher: Watcher | None, limit: int | None) -> None:
         self.origin, self.watcher = origin, watcher
+        self.limit = limit  # of recordings at one site, if it has one of its own
         self.costs = Costs()
         self.calls = self.recordings = self.native_calls = 0
         self.graphs = self.graph_runs = self.graph_breaks = 0

@@ -46,6 +46,6 @@ class Rehearsal:
         key = family_of(fn), settings
         if key not in self._programs:
             own = replace(settings, fullgraph=False, verify=False, is_rehearsal=True)
-            counts = Counts(origin, lambda record, trace: self.made.append((record, trace)))
+            counts = Counts(origin, lambda record, trace: self.made.append((record, trace)), None)
             self._programs[key] = Program(own, key[0]), counts
         return Call(*self._programs[key], ((root, NULL, NULL, fn, args, kwargs),)).run()

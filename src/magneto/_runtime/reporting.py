@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from magneto import _journal, _logs
+from magneto._errors import report_fault
 from magneto._runtime import comparing
 from magneto._runtime.comparing import Change
 from magneto._runtime.program import Counts, Program, Site
@@ -24,6 +25,14 @@ if TYPE_CHECKING:
 _breaks, _recompiles, _guards, _graphs = map(
     _logs.logger, ("breaks", "recompiles", "guards", "graphs")
 )
+
+
+@contextlib.contextmanager
+def _surviving() -> Iterator[None]:
+    try:
+        yield
+    except Exception as fault:
+        report_fault("Magneto failed to describe a trace", fault, "The trace is not affected.")
 
 
 class Report:
@@ -57,7 +66,8 @@ class Report:
 
     def finish(self, segment: Segment | None, reason: Break | None, places: Places) -> None:
         record, costs, program = self._record, self._counts.costs, self._program
-        self.changes = [comparing.placed(change, places) for change in self.changes]
+        with _surviving():
+            self.changes = [comparing.placed(change, places) for change in self.changes]
         record.recompile = comparing.summary(self.changes)
         if reason:
             record.graph_break = one_line(f"{reason.filename}:{reason.line}: {reason.cause}")
@@ -76,9 +86,10 @@ class Report:
         self._compile.read_at = [change.place for change in self.changes if change.place]
         if not program.settings.is_rehearsal:
             _journal.add(record)
-            self._log(trace, is_new_break)
-            for listener in _journal.listeners.copy():
-                listener(self._compile, trace)
+            with _surviving():
+                self._log(trace, is_new_break)
+                for listener in _journal.listeners.copy():
+                    listener(self._compile, trace)
         if self._counts.watcher:
             self._counts.watcher(record, trace)
 
