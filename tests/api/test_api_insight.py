@@ -178,6 +178,7 @@ class Holder:
         ("x + (v is None)", X, None, "v changed from something else to None"),
         ("x + sum(v)", [X], [X, X], "len(v) changed from 1 to 2"),
         ("x + sum(v)", [X], (X,), "type(v) changed from list to tuple"),
+        ("x + len([*v])", {"a": 1}, {"b": 1}, "the keys of v changed from ['a'] to ['b']"),
         ("v(x)", torch.relu, torch.tanh, "v changed from relu to tanh"),
         ("x + v.value", Mode.FAST, Mode.SLOW, "changed from 1 to 2"),
         ("x * v.scale", Holder(scale=1), Holder(scale=4), "v.scale changed from 1 to 4"),
@@ -192,6 +193,14 @@ def test_a_recompile_says_what_changed_and_where(expression, first, second, chan
     first, second = magneto.records()
     assert first.recompile == ""
     assert second.recompile.endswith(f"{change}, read at <defined>:3")
+
+
+def test_a_recompile_names_the_test_on_a_size():
+    fn = define("def fn(x):\n    return x.sin() if x.size(0) + 1 > 6 else x.cos()\n")
+    compiled = magneto.compile(fn, backend="eager", dynamic=True)
+    compiled(torch.ones(3)), compiled(torch.ones(9))
+    change = "(x.size(0) + 1) > 6 changed from False to True, read at <defined>:2"
+    assert magneto.records()[-1].recompile == change
 
 
 def test_a_recompile_is_explained_against_the_closest_trace():

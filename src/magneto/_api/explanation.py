@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import html
-import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from magneto._trace.origins import short_path
 from magneto._trace.wording import one_line
 
 if TYPE_CHECKING:
@@ -38,7 +38,8 @@ class Explanation:
             "backend": sum(record.backend_seconds for record, _ in made),
         }
         self._function = one_line(function)
-        self._recompiles = list(dict.fromkeys(r.recompile for r, _ in made if r.recompile))
+        first_changes = (record.recompile.partition("; ")[0] for record, _ in made)
+        self._recompiles = list(dict.fromkeys(filter(None, first_changes)))
 
     def _headline(self) -> str:
         counts = (
@@ -50,7 +51,7 @@ class Explanation:
         return f"{self._function}: {', '.join(counts)}"
 
     def _footer(self) -> list[str]:
-        lines = [f"Recorded again within the call: {each}" for each in self._recompiles[:_LISTED]]
+        lines = [f"Recorded again: {each}" for each in self._recompiles[:_LISTED]]
         if self.graph_count > 1:
             sizes = [str(len(ops)) for ops in self.ops_per_graph[:_LISTED_GRAPHS]]
             sizes += ["..."] * (self.graph_count > _LISTED_GRAPHS)
@@ -112,9 +113,8 @@ def _count(number: int, noun: str) -> str:
 
 
 def _heading(found: GraphBreak) -> str:
-    filename = found.filename.removeprefix(os.getcwd() + os.sep)
     times = "once" if found.hits == 1 else f"{found.hits:,} times"
-    return one_line(f"{filename}:{found.line}, hit {times}")
+    return one_line(f"{short_path(found.filename)}:{found.line}, hit {times}")
 
 
 def _lines(number: int, found: GraphBreak) -> list[str]:

@@ -13,6 +13,7 @@ from magneto._torch import ambient, tensors
 from magneto._trace import checks, steps, wording
 from magneto._trace.evaluate import evaluate
 from magneto._trace.naming import describe, path_of
+from magneto._trace.origins import short_path
 from magneto._trace.segment import Segment
 from magneto._trace.steps import Guard, Step
 
@@ -41,7 +42,7 @@ class Change(NamedTuple):
     place: tuple[str, int] | None = None  # where the program reads it
 
     def __str__(self) -> str:
-        read = f", read at {self.place[0]}:{self.place[1]}" if self.place else ""
+        read = f", read at {short_path(self.place[0])}:{self.place[1]}" if self.place else ""
         return wording.one_line(self.text + read)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import types
 from typing import Any
 
@@ -19,6 +20,11 @@ _NAMED_TYPES = (
     types.ModuleType,
     types.WrapperDescriptorType,
 )
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"}
+_SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_OPERATORS = {id(getattr(operator, name)): f"{{}} {sign} {{}}" for name, sign in _SIGNS.items()}
+_INDEXING = operator.getitem, list.__getitem__, tuple.__getitem__, checks.dict_item
+_OPERATORS |= dict.fromkeys(map(id, _INDEXING), "{}[{}]")
 
 
 def describe(operand: Any) -> str:
@@ -70,6 +76,9 @@ def _name(operand: Any, labelled: bool, depth: int) -> str:
     # Sums of sums branch, so they use up the depth faster than paths do.
     cost = 1 + 12 * (sum(isinstance(arg, Step) for arg in args) > 1)
     parts = [_name(arg, labelled, depth - cost) for arg in args]
+    if labelled and expression == steps.CALL and len(args) == 3 and id(args[0]) in _OPERATORS:
+        left, right = (f"({part})" if " " in part else part for part in parts[1:])
+        return _OPERATORS[id(args[0])].format(left, right)
     if expression == steps.CALL:
         return f"{parts[0]}({', '.join(parts[1:])})"
     if expression in (steps.TUPLE, steps.LIST, steps.OUTPUT):

@@ -21,6 +21,15 @@ def is_library(filename: str) -> bool:
     return filename.startswith(_TORCH) or (filename.startswith(_STANDARD_LIBRARY) and not installed)
 
 
+def short_path(filename: str) -> str:
+    """For messages: from the installed package's name on, or from the working folder."""
+    within = filename.rpartition(f"-packages{os.sep}")[2]
+    try:
+        return within.removeprefix(os.getcwd() + os.sep)
+    except OSError:  # the folder has been deleted
+        return within
+
+
 def is_stream(file: Any) -> bool:
     """Any other `write` is the program's own, and may change what the program reads next."""
     write = checks.inherited(type(file), "write")

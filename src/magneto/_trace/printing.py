@@ -15,7 +15,7 @@ from magneto._bytecode.instructions import Marker
 from magneto._trace import steps
 from magneto._trace.graph import BY_VALUES, SUBGRAPH, Graph, Node, Scope
 from magneto._trace.naming import describe, short_name
-from magneto._trace.origins import is_library
+from magneto._trace.origins import is_library, short_path
 from magneto._trace.segment import Leave, Segment
 from magneto._trace.source import Writer, word_for
 from magneto._trace.steps import Guard, Step, Weak
@@ -56,7 +56,7 @@ def _function(name: str, graph: Graph, specs: dict[Step, Any]) -> Iterator[str]:
             continue
         if (place := _users_line(found.scope)) and place != shown:
             source = linecache.getline(*(shown := place)).strip()
-            yield one_line(f"    # {place[0]}:{place[1]}: {source}")
+            yield one_line(f"    # {short_path(place[0])}:{place[1]}: {source}")
         if found.kind == SUBGRAPH:
             yield from (f"    {each}" for each in _function(target, found.target, {}))
         elif kind := _kind(found):
@@ -148,8 +148,9 @@ class _Readable(Writer):
         return name
 
     def name(self, step: Step, otherwise: str | None = None) -> str:
-        path = otherwise or (describe(step)[-40:] if step.expression != steps.CALL else "value")
-        self._names[step] = name = self._fresh(step.label or path)
+        is_path = step.expression not in (steps.CALL, steps.TUPLE, steps.LIST)
+        words = re.findall(r"[0-9A-Za-z]+", step.label or (describe(step) if is_path else "value"))
+        self._names[step] = name = self._fresh(otherwise or "_".join(words[-4:]))
         return name
 
     def operand(self, operand: Any) -> str:

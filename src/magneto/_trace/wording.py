@@ -18,7 +18,7 @@ from magneto._trace.steps import Step, Weak
 
 _PRINTED = frozenset({type(None), bool, int, float, complex, str, bytes, range, Marker})
 _PRINTED |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
-_LONGEST = 60
+_LONGEST = 120
 _MODES = {
     "grad": "grad mode",
     "inference": "inference mode",
@@ -114,6 +114,8 @@ def change_text(check: Step, found: Any) -> str:
     if args[-1] is EXHAUSTED and expression in (steps.IS, steps.IS_NOT):
         had_item = expression == steps.IS_NOT
         return _changed("whether the loop has another item", had_item, not had_item)
+    if expression == steps.NAMES_ARE and args[0].expression == steps.CALL:
+        return _changed(f"the keys of {describe(args[0].args[-1])}", args[1], found)
     if expression == steps.TYPE_IS:
         return _changed(f"type({name})", args[1], type(found))
     if expression == steps.LENGTH_IS and type(found) in (tuple, list, dict, set, str):
