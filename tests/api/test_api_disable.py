@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -313,6 +314,37 @@ def test_cpython_takes_over_a_block_that_loops_long_or_reads_its_frame():
 
     counter = check(lambda x: reading(looping(x.sin()).exp()).cos(), X, graphs=3)
     assert operations(counter) == ["sin", "exp", "cos"]
+
+
+def test_a_block_may_call_super_and_make_closures():
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            with magneto.disable(), torch.no_grad():
+                y = super().forward(x)
+                y = (lambda: y + self.bias)()
+            return y * self.bias
+
+    assert operations(check(Layer(4, 4), X)) == ["mul"]
+
+
+def test_a_block_covers_only_its_own_thread():
+    compiled = magneto.compile(lambda x: x.sin(), backend="eager")
+    with magneto.disable(), ThreadPoolExecutor(1) as pool:
+        list(pool.map(compiled, [X, X]))
+    assert magneto.stats(compiled).graph_runs == 1
+
+
+def test_an_interrupt_closes_a_block():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def f(x):
+        with magneto.disable():
+            interrupt()
+
+    with pytest.raises(KeyboardInterrupt):
+        magneto.compile(f, backend="eager")(X)
+    assert not _stances.unusual
 
 
 def test_fullgraph_names_a_block():

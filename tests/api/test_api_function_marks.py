@@ -11,6 +11,7 @@ import weakref
 import pytest
 import torch
 import torch._dynamo
+from torch.utils.checkpoint import checkpoint
 
 import magneto
 from magneto import ExportError, GraphBreakError, _marks
@@ -236,6 +237,24 @@ def test_torchs_mark_on_a_function_that_fits_no_graph_is_traced_instead():
     scale = torch.compiler.allow_in_graph(lambda options: options["scale"])
     nonstrict = torch._dynamo.nonstrict_trace(lambda options: options["x"] * WEIGHT)
     check(lambda x: nonstrict({"x": x}) * scale({"scale": 2}), X, fullgraph=True)
+
+
+def test_what_only_sets_options_of_dynamo_is_traced():
+    check(torch._dynamo.dont_skip_tracing(lambda x: x.sin()), X, fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda f, x: torch.vmap(f)(x),
+        lambda f, x: torch.func.grad(lambda y: f(y).sum())(x),
+        lambda f, x: checkpoint(f, x.detach().requires_grad_(), use_reentrant=False),
+    ],
+)
+def test_an_allowed_function_inside_a_transform(use):
+    squared = magneto.allow_in_graph(lambda x: x * x)
+    [gm] = check(lambda x: use(squared, x), X, fullgraph=True).graphs
+    assert any(node.target is squared for each in gm.modules() for node in each.graph.nodes)
 
 
 @both

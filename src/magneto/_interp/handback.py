@@ -252,12 +252,25 @@ class _PausingStepper(_Stepper):
         self._goes_on, self._rounds = goes_on, 0
 
     def call(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if id(args[0] if callee is primitives.call_with else callee) in _NEEDING_A_FRAME:
+        if callee is super:
+            args = args or self._arguments_of_super()
+        elif id(args[0] if callee is primitives.call_with else callee) in _NEEDING_A_FRAME:
             raise HandBack
         result = super().call(callee, args, kwargs)
         if not self._goes_on():
             raise _Paused(result)
         return result
+
+    def _arguments_of_super(self) -> list[Any]:
+        routine, slots = self._frame.routine, self._frame.locals
+        names = routine.slot_names
+        if "__class__" not in names or not routine.code.co_argcount or slots[0] is NULL:
+            raise HandBack
+        try:
+            first = slots[0].cell_contents if names[0] in routine.code.co_cellvars else slots[0]
+            return [slots[names.index("__class__")].cell_contents, first]
+        except ValueError:  # an empty cell, for CPython to complain of
+            raise HandBack from None
 
     def loop(self, frame: Frame[Any]) -> None:
         self._rounds += 1

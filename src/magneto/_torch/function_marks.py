@@ -18,7 +18,7 @@ from magneto._config import config
 # Libraries leave this mark to get round Dynamo, on functions that fit no graph as well.
 ALLOWED_BY_TORCH = "allowed by torch"
 WRAPPER_NAMES = frozenset(
-    {"_fn", "nonrecursive_disable_wrapper", "wrapped"}
+    {"_fn", "nonrecursive_disable_wrapper", "wrapped", "inner"}
     | {_marks.DISABLED_CODE.co_name, _marks.SKIPPED_CODE.co_name}
 )
 TORCH_GLOBALS = vars(torch)  # it gains `_dynamo` once that has been imported whole
@@ -51,6 +51,8 @@ _DYNAMO_WRAPPERS = {
         _marks.SKIPPED, "fn"
     ),
     "nonstrict_trace.<locals>.wrapped": Wrapper(None, "traceable_fn"),
+    # Such as `dont_skip_tracing`, which sets something of Dynamo's own for the call.
+    "wrap_dunder_call_ctx_manager.<locals>.inner": Wrapper(None, "func"),
 }
 # The frames between a caller and a module's `forward`, or a tensor operation's kernel.
 _PLUMBING = frozenset(
