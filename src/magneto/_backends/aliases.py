@@ -25,6 +25,12 @@ def overlapping_groups(inputs: Sequence[GraphInput]) -> list[list[int]]:
     ]
 
 
+def can_merge(inputs: Sequence[GraphInput], group: list[int]) -> bool:
+    """Views of one tensor all have its dtype, and are lazily conjugated or negated if it is."""
+    examples = [inputs[index].example for index in group]
+    return len({(each.dtype, each.is_conj(), each.is_neg()) for each in examples}) == 1
+
+
 def _lie_apart(tensors: list[Tensor]) -> bool:
     ordered = sorted(tensors, key=Tensor.storage_offset)
     return all(t.is_contiguous() and t.dtype == ordered[0].dtype for t in tensors) and all(

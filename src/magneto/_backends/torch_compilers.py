@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 
 from magneto._backends import inference_blocks, norm_statistics, offsets, subgraphs
 from magneto._backends.adapters import adapted
-from magneto._backends.aliases import Merge, merge_aliases, overlapping_groups
+from magneto._backends.aliases import Merge, can_merge, merge_aliases, overlapping_groups
 from magneto._backends.attempt import Compiled, Compiler, Product, current_attempt
 from magneto._backends.cuda_graphs import with_owned_results
 from magneto._backends.double_backward import with_eager_gradients
@@ -299,10 +299,7 @@ def _must_run_uncompiled(gm: GraphModule, inputs: Sequence[GraphInput]) -> bool:
         for group in written_groups(inputs)
     ):
         return True
-    return any(
-        len({inputs[index].example.dtype for index in group}) > 1
-        for group in overlapping_groups(inputs)
-    )
+    return not all(can_merge(inputs, group) for group in overlapping_groups(inputs))
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:

@@ -14,6 +14,8 @@ from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 
+from magneto._torch.storages import with_signs_of
+
 GUARD_GLOBALS: Mapping[str, Any] = SYMPY_INTERP
 
 
@@ -67,7 +69,7 @@ class FakeScope:
         """Makes a symbolic fake for `example`. It stays in force while the caller holds it."""
         with self._mode, torch.inference_mode(False):
             fake = torch.empty_strided(sizes, strides, dtype=example.dtype, device=example.device)
-        self._mode.fake_tensor_converter.set_tensor_memo(example, fake)
+        self._mode.fake_tensor_converter.set_tensor_memo(example, with_signs_of(example, fake))
         return fake
 
     def annotate(self, gm: torch.fx.GraphModule, fakes: Sequence[Any]) -> None:

@@ -39,6 +39,11 @@ def on_storage(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tenso
     """A tensor that is laid out in `storage` as `like` is in its own."""
     tensor = torch.empty(0, dtype=like.dtype, device=like.device)
     tensor.set_(storage, like.storage_offset(), like.size(), like.stride())
+    return with_signs_of(like, tensor)
+
+
+def with_signs_of(like: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Marks `tensor` as lazily conjugated or negated if `like` is."""
     torch._C._set_conj(tensor, like.is_conj())
     torch._C._set_neg(tensor, like.is_neg())
     return tensor
