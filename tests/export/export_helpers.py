@@ -35,7 +35,7 @@ def check_export(model, args, kwargs=None, others=(), **options):
 
 
 def line_with(function, text):
-    """How a message names the line of `function` that has this text."""
+    """A pattern for how a message names the line of `function` that has this text."""
     lines, first = inspect.getsourcelines(function)
     [index] = [at for at, line in enumerate(lines) if text in line]
-    return f"line {first + index}\n"
+    return rf"line {first + index}\s"

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -430,13 +431,13 @@ def catches_in_caller(x):
 def test_what_cannot_be_a_cond_is_refused_with_its_line(function, message):
     with pytest.raises(magneto.ExportError, match=message) as refused:
         magneto.export(function, (BASE.clone(),))
-    assert line_with(function, "# here") in str(refused.value)
+    assert re.search(line_with(function, "# here"), str(refused.value))
 
 
 def test_an_error_that_a_caller_catches_is_no_assertion():
     with pytest.raises(magneto.ExportError, match="a caller may catch") as refused:
         magneto.export(catches_in_caller, (BASE,))
-    assert line_with(_positive, "# raises") in str(refused.value)
+    assert re.search(line_with(_positive, "# raises"), str(refused.value))
 
 
 def test_compile_still_breaks_at_the_branch():

@@ -71,6 +71,21 @@ def test_aot_inductor(exported, tmp_path):
         assert_same(dict(loaded(given)), model(given), loose=True)
 
 
+@pytest.mark.slow
+def test_aot_inductor_takes_assertions(tmp_path):
+    def function(x):
+        assert (x > -100).all(), 'a "quoted" text'
+        return x + 1 if len(x) > 1 and len(x) * 0.5 < 4 else x
+
+    program = magneto.export(function, (torch.randn(4),), dynamic_shapes=({0: Dim("n")},))
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
+    loaded = torch._inductor.aoti_load_package(path)
+    assert_same(loaded(x := torch.randn(7)), function(x))
+    for refused in (torch.randn(8), torch.full((3,), -200.0)):
+        with pytest.raises(RuntimeError):
+            loaded(refused)
+
+
 def test_onnx_runtime(exported):
     pytest.importorskip("onnxruntime")
     model, program = exported

@@ -1,5 +1,7 @@
 """Dynamic sizes: each assumption is proved, checked when the program runs, or an error."""
 
+import re
+
 import pytest
 import torch
 from export_helpers import check_export, line_with, reloaded
@@ -70,7 +72,7 @@ def branch_on_size(x):
 def test_a_contradicted_range_gives_the_line_and_a_spec_that_works(size, spec, others):
     with pytest.raises(ExportError) as caught:
         magneto.export(branch_on_size, *rows(size), dynamic_shapes=[{0: N}])
-    assert line_with(branch_on_size, "> 8") in str(caught.value)
+    assert re.search(line_with(branch_on_size, "> 8"), str(caught.value))
     assert str(caught.value).splitlines()[-1].strip() == spec
     exec(spec, names := {"Dim": Dim})
     shapes = [{0: names["n"]}]

@@ -12,7 +12,8 @@ from torch import fx
 
 from magneto._capture.survey import Survey, tensors_of
 from magneto._export.forms import Leaf
-from magneto._export.translation import Captured, assume
+from magneto._export.numbers import assume
+from magneto._export.translation import Captured
 from magneto._torch import ambient, export_symbols, tensors
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -14,8 +14,9 @@ from magneto._errors import ExportError
 from magneto._export import dims
 from magneto._export.dims import Axis
 from magneto._export.forms import Leaf, mismatch
+from magneto._export.numbers import assume
 from magneto._export.places import Line
-from magneto._export.translation import Captured, assume
+from magneto._export.translation import Captured
 from magneto._torch import capture_tracing as tracing
 from magneto._torch.capture_tracing import Fakes, Layout
 

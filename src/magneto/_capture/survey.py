@@ -28,6 +28,8 @@ def tensors_of(captured: Captured) -> dict[str, torch.Tensor]:
 class FakeRun(Prover):
     """`state` has the fakes that stand for the model's tensors."""
 
+    _checks_floats = False  # every condition on the inputs is checked before the graph
+
     def __init__(
         self, captured: Captured, rules: Rules, leaves: Sequence[Leaf], state: dict[str, Any]
     ) -> None:

@@ -111,5 +111,6 @@ def _trace(
         program = export_programs.trace(captured.root, *call.plain(values), spec)
     export_dims.keep_negative_ranges(program)
     literals.spell_out(program.graph_module)
+    export_programs.flatten_messages(program)
     export_programs.name_root(program, captured.model_class)
     return program

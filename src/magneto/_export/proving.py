@@ -12,11 +12,12 @@ from magneto._errors import ExportError
 from magneto._export import places
 from magneto._export.dims import SMALLEST_TRACED, Axis, Demand, Root, Rules
 from magneto._export.forms import Leaf
+from magneto._export.numbers import assume, message_for
 from magneto._export.places import Line
 from magneto._export.running import Runner
-from magneto._export.translation import Captured, assume
+from magneto._export.translation import Captured
+from magneto._torch import export_floats, higher_order, small_sizes, tensors, transforms
 from magneto._torch import export_symbols as symbols
-from magneto._torch import higher_order, small_sizes, tensors, transforms
 
 _BY_VALUES_REMEDY = (
     "Keep the decision in tensors, with torch.where or torch.cond, or state what always holds "
@@ -48,6 +49,8 @@ class _Assumed(NamedTuple):
 
 
 class Prover(Runner):
+    _checks_floats = True  # in the graph, where torch would drop such a condition
+
     def __init__(self, captured: Captured, rules: Rules, leaves: Sequence[Leaf]) -> None:
         super().__init__(captured.root, graph=captured.graph)
         self.floors: dict[Axis, Floor] = {}
@@ -65,6 +68,7 @@ class Prover(Runner):
     def prove(self, values: Sequence[Any]) -> Any:
         """`values` are the arguments' leaves, with a symbol of its own for each dynamic size."""
         self._declare(values)
+        self._dropped = export_floats.Dropped(self._sizes.values())
         with fx.traceback.preserve_node_meta():
             results = self.run(*values, enable_io_processing=False)
         self._find_floors()
@@ -111,9 +115,9 @@ class Prover(Runner):
         line = node.meta.get("line")
         try:
             with self._set_current_node(node):
-                result = None if node.target is assume else super().run_node(node)
-                if node.target is assume:
-                    self._assume(node)
+                result = (self._assume if node.target is assume else super().run_node)(node)
+                if self._checks_floats and _measures_a_result(node):
+                    self._check_dropped(line)
         except symbols.DependsOnValues as error:
             cause = f"the operation needs to know whether {error.cond}, which depends on values"
             raise places.refusal(cause, line, _BY_VALUES_REMEDY) from None
@@ -125,6 +129,7 @@ class Prover(Runner):
             raise places.refusal(cause, line, "Rewrite it with other operations.") from error
         if isinstance(result, torch.SymInt | torch.SymFloat | int | float | torch.SymBool):
             earlier = (self._symbols.get(each, ()) for each in node.all_input_nodes)
+            self._dropped.note(result)
             self._symbols[node] = symbols.symbols_of(result).union(*earlier)
         if node.op in ("call_function", "call_method") and not _has_side_effects(node.target):
             arguments = self.fetch_args_kwargs_from_env(node)
@@ -139,7 +144,8 @@ class Prover(Runner):
             if not node.meta["is_asserted"]:
                 cause = "Python decides by a size that depends on tensor values"
                 raise places.refusal(cause, line, _BY_VALUES_REMEDY)
-            symbols.check_when_run(holds, message)
+            checker = export_floats if export_floats.has_floats(holds) else symbols
+            checker.check_when_run(holds, message)
             return
         sources = self._symbols[node.all_input_nodes[0]]
         self._assumed.append(
@@ -149,7 +155,15 @@ class Prover(Runner):
             raise places.refusal(
                 "torch infers other sizes than the call had", line, _BY_VALUES_REMEDY
             )
-        symbols.require(holds)
+        if self._checks_floats and export_floats.has_floats(holds):
+            export_floats.check_when_run(holds, message)
+        else:
+            symbols.require(holds)
+
+    def _check_dropped(self, line: Line | None) -> None:
+        """torch may not read the size of a result, but work it out from what it has assumed."""
+        for holds in self._dropped.take():
+            export_floats.check_when_run(holds, message_for(line))
 
     def _blame(self, line: Line | None) -> None:
         """Notes the last line that has narrowed each root."""
@@ -238,6 +252,10 @@ class Prover(Runner):
             self.floors[axis] = (
                 Floor(axis, least, line) if least > declared else Floor(axis, declared, None)
             )
+
+
+def _measures_a_result(node: fx.Node) -> bool:
+    return node.target in ("size", "stride") and node.all_input_nodes[0].op != "placeholder"
 
 
 def _has_side_effects(target: Any) -> bool:

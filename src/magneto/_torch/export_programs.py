@@ -11,8 +11,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from magneto._torch.export_sizes import SMALLEST_TRACED, InputSizes, formula_of, user_inputs
+from magneto._torch.tensors import assert_true
 
 leaves_of = pytree.tree_leaves
+_SAFE_IN_QUOTES = str.maketrans('"\\', "'/")
 
 
 def trace(module: torch.nn.Module, args: Any, kwargs: Any, spec: Any) -> ExportedProgram:
@@ -42,6 +44,17 @@ def name_root(program: ExportedProgram, cls: type | None) -> None:
             if "nn_module_stack" in node.meta:
                 inner = {key: each for key, each in node.meta["nn_module_stack"].items() if each[0]}
                 node.meta["nn_module_stack"] = root | inner
+
+
+def flatten_messages(program: ExportedProgram) -> None:
+    """AOTInductor pastes the message of an assertion into C++, between double quotes."""
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            assertions = module.graph.find_nodes(op="call_function", target=assert_true)
+            for node in assertions:
+                node.update_arg(1, " ".join(node.args[1].split()).translate(_SAFE_IN_QUOTES))
+            if assertions:
+                module.recompile()
 
 
 def _source(program: ExportedProgram, index: int) -> str:

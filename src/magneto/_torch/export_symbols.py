@@ -34,7 +34,8 @@ def expression(number: Any) -> Any:
     if isinstance(number, torch.SymInt) and found.free_symbols:
         known = number.node.shape_env.bound_sympy(found)
         found = known.lower if known.is_singleton() else found
-    return int(found) if isinstance(found, sympy.Integer) else found
+    is_int = isinstance(found, sympy.Integer) and not isinstance(number, torch.SymFloat)
+    return int(found) if is_int else found
 
 
 def symbols_of(number: Any) -> frozenset[Any]:

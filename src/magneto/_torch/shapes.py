@@ -20,7 +20,7 @@ from torch.utils._sympy import functions
 
 from magneto._torch import ambient, transforms
 
-_OPERATORS: dict[Any, Callable[..., Any]] = {
+OPERATORS: dict[Any, Callable[..., Any]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
     sympy.Pow: operator.pow,
@@ -122,7 +122,7 @@ class Inference:
             return float(expression)
         if isinstance(expression, sympy.logic.boolalg.BooleanAtom):
             return bool(expression)
-        function = _OPERATORS[type(expression)]
+        function = OPERATORS[type(expression)]
         if function is operator.pow and expression.args[1].is_negative:
             raise LookupError(expression)
         return Formula(function, tuple(map(self._formula, expression.args)))
