@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 STAMP := .venv/.installed
 
-.PHONY: setup demo test test-all lint benchmarks
+.PHONY: setup demo test test-all lint docs benchmarks
 
 setup: $(STAMP)
 
@@ -24,6 +24,9 @@ test: setup
 
 test-all: setup
 	$(BIN)/python -m pytest --numprocesses 2
+
+docs: setup
+	$(BIN)/python docs/stop_reasons.py
 
 benchmarks: setup
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"

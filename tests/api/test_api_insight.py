@@ -70,7 +70,7 @@ def test_explain_shows_each_break_once():
     assert found.op_count == sum(map(len, found.ops_per_graph))
     assert f"test_api_insight.py:{reason.line}, hit 3 times\n" in str(found)
     assert "       if y.sum() > 0:\n          ^^^^^^^^^^^\n   Cause: Python needs" in str(found)
-    assert "Remedy: Keep the decision in tensors" in repr(found)
+    assert "Remedy: Choose with torch.where" in repr(found)
 
 
 def test_explain_fits_a_screen_however_many_breaks():

@@ -1,4 +1,7 @@
-"""Every reason for which a segment ends early: its cause, and what the user can do."""
+"""Every reason for which a segment ends early: its cause, and what the user can do.
+
+`make docs` writes them into docs/breaks.md.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _MOVE_OUT = "Move it out of the compiled function."
 TENSOR_VALUE = Reason(
     "tensor-value",
     "Python needs a value that is known only once the graph has run ({})",
-    "Keep the decision in tensors, with torch.where.",
+    "Choose with torch.where or torch.cond, or convert it to Python after the compiled call.",
     inspects_stack=False,
 )
 VALUE_DEPENDENT = Reason(
@@ -115,6 +118,29 @@ SUBGRAPH_GRADIENT = Reason(
 SUBGRAPH_RESULT = Reason(
     "subgraph", "{}", "Return tensors whose kind does not depend on what is decided at run time."
 )
+REPEATED = Reason(
+    "checkpoint",
+    "the function {}, which eager does again in the backward",
+    "Do that outside the checkpoint.",
+)
+SHARDING_HOOKS = Reason(
+    "distributed",
+    "fully_shard gathers and frees a module's weights before and after its forward",
+    "Compile only the forward of each layer: layer.forward = magneto.compile(layer.forward).",
+    inspects_stack=False,
+)
+REDUCER = Reason(
+    "distributed",
+    "DistributedDataParallel works on its reducer before and after its module",
+    "Compile the module, and wrap the result in DistributedDataParallel.",
+    inspects_stack=False,
+)
+COLLECTIVE_AFTER_TEST = Reason(
+    "distributed",
+    "{} may talk to other ranks, after a test of tensor values that a replay would have to undo",
+    "Move the test out of the compiled function.",
+)
+NESTED_COLLECTIVE = Reason("distributed", "{} may talk to other ranks", "Do that outside it.")
 NATIVE_FRAME = Reason("native-frame", "only CPython can run the function from {}", _MOVE_OUT)
 LIMIT = Reason("limit", "{}", "Compile the parts that do the tensor work on their own.")
 

@@ -122,8 +122,8 @@ class Dispatcher:
         self.counts = Counts(self.counts.origin, self.counts.watcher, self.counts.limit)
         self._last = self._last_site = None
 
-    def __del__(self) -> None:
-        if counts := getattr(self, "counts", None):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and (counts := getattr(self, "counts", None)):
             self.program.retired += counts.freeze()
             _retired[0] += counts.freeze()
 

@@ -21,24 +21,18 @@ from magneto._trace.graph import BY_VALUES, FUNCTION
 
 log = logging.getLogger("magneto.distributed")
 
-_AFTER_A_TEST = stops.Reason(
-    "distributed",
-    "{} may talk to other ranks, after a test of tensor values that a replay would have to undo",
-    "Move the test out of the compiled function.",
-)
-_NESTED = stops.Reason("distributed", "{} may talk to other ranks", "Do that outside it.")
 _EXCHANGES = object()  # the key in the memo for the autograd nodes that may communicate
 
 
 def begin(r: Recorder, what: str) -> None:
     """Call it before each operation that may communicate."""
     if r.transaction or spans.outermost(r):  # the recording may run it twice, or drop it
-        raise Stop(_NESTED, what)
+        raise Stop(stops.NESTED_COLLECTIVE, what)
     if r.graph.communicates:
         return
     assertions = tensors.assert_true, tensors.assert_number
     if any(node.target is each for node in r.graph.nodes for each in assertions):
-        raise Stop(_AFTER_A_TEST, what)
+        raise Stop(stops.COLLECTIVE_AFTER_TEST, what)
     r.graph.communicates = True
     r.graph.last_checks.append(_check_backward)
 

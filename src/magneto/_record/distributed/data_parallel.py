@@ -12,13 +12,6 @@ from magneto._record.stops import Stop
 from magneto._record.values import Value
 from magneto._torch.distributed import data_parallel
 
-_REDUCER = stops.Reason(
-    "distributed",
-    "DistributedDataParallel works on its reducer before and after its module",
-    "Compile the module, and wrap the result in DistributedDataParallel.",
-    inspects_stack=False,
-)
-
 replaces(data_parallel.FORWARD)(polyfills.data_parallel_forward)
 replaces(data_parallel.RUN_MODULE)(polyfills.call_wrapped_module)
 
@@ -26,4 +19,4 @@ replaces(data_parallel.RUN_MODULE)(polyfills.call_wrapped_module)
 @handles(data_parallel.begin_forward, data_parallel.end_forward, data_parallel.abandon_forward)
 @handles(*data_parallel.NATIVE_METHODS)
 def _around_module(r: Recorder, /, *args: Any, **kwargs: Any) -> Value:
-    raise Stop(_REDUCER, "")
+    raise Stop(stops.REDUCER, "")

@@ -16,12 +16,6 @@ from magneto._record.values import Constant, Result, Value
 from magneto._torch import modules
 from magneto._torch.distributed import sharding
 
-_HOOKS = stops.Reason(
-    "distributed",
-    "fully_shard gathers and frees a module's weights before and after its forward",
-    "Compile only the forward of each layer: layer.forward = magneto.compile(layer.forward).",
-    inspects_stack=False,
-)
 _call_as_usual = handles(sharding.call_as_usual)(HANDLERS[id(modules.CALL)])
 
 
@@ -34,4 +28,4 @@ def _call_module(r: Recorder, module: Value, /, *args: Value, **kwargs: Value) -
 
 @handles(sharding.run_hooks_before, sharding.run_hooks_after)
 def _run_hooks(r: Recorder, /, *args: Value) -> Value:
-    raise Stop(_HOOKS, "")
+    raise Stop(stops.SHARDING_HOOKS, "")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from magneto._record import holdings, stops
-from magneto._record.stops import Reason, Stop
+from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, outlining
 from magneto._record.values import Input, Late, Made, Produced, Value
 from magneto._torch import ambient, backward, checkpoints, tensors, transforms
@@ -22,11 +22,6 @@ from magneto._trace.graph import SUBGRAPH, Node, map_nodes
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
-REPEATED = Reason(
-    "checkpoint",
-    "the function {}, which eager does again in the backward",
-    "Do that outside the checkpoint.",
-)
 _HANDING_OVER = ("magneto._torch.custom_backward", "entrust")  # all that a custom function does
 # Backends look for these in the graph itself, and not in its subgraphs.
 _WATCHED = ("as_strided", ambient.enter_inference_mode.__name__)
@@ -38,7 +33,7 @@ class Checkpointed(Made):
 
     def __init__(self, r: Recorder, call: Sequence[Value], args: Sequence[Value]) -> None:
         if any(map(holdings.is_iterator, holdings.reachable(call))):
-            raise Stop(REPEATED, "may advance an iterator")
+            raise Stop(stops.REPEATED, "may advance an iterator")
         super().__init__(None, None)
         self.preserves_draws = True
         self.selection: checkpoints.Selection | None = None
@@ -93,11 +88,11 @@ class Checkpointed(Made):
         actions = (effect.action for effect in r.effects[self._effects :])
         names = {(getattr(a, "__module__", None), getattr(a, "__name__", None)) for a in actions}
         if names - {_HANDING_OVER} or list(map(holdings.state_of, self._before)) != self._states:
-            raise Stop(REPEATED, "changes an object from outside it, or prints")
+            raise Stop(stops.REPEATED, "changes an object from outside it, or prints")
         if any(step.required for step in r.draws[self._draws :]):
-            raise Stop(REPEATED, "draws from a generator other than torch's default")
+            raise Stop(stops.REPEATED, "draws from a generator other than torch's default")
         if _outside_work(r) != self._outside_work:
-            raise Stop(REPEATED, "leaves a mode switched, or reads a clock")
+            raise Stop(stops.REPEATED, "leaves a mode switched, or reads a clock")
 
     def _operands(self, r: Recorder) -> dict[Node, Any]:
         """The real value of each node from before, and of each input."""
@@ -114,7 +109,7 @@ class Checkpointed(Made):
         map_nodes([(node.args, node.kwargs) for node in nodes], used.add)
         for node, real in self._operands(r).items():
             if node in used and tensors.storage_id(real) in written:
-                raise Stop(REPEATED, "writes to a tensor from outside it")
+                raise Stop(stops.REPEATED, "writes to a tensor from outside it")
 
     def _call(self, r: Recorder, outputs: list[Produced], swapped: set[Produced]) -> None:
         graph = r.graph
@@ -122,7 +117,7 @@ class Checkpointed(Made):
         del graph.write_log[self._writes :]
         outline.written, outline.writes = [], False  # it writes only to what it has made
         if outline.is_random and not self.preserves_draws:
-            raise Stop(REPEATED, "draws with preserve_rng_state=False")
+            raise Stop(stops.REPEATED, "draws with preserve_rng_state=False")
         known = self._operands(r) | {node: number.real for node, number in graph.numbers.items()}
         if not known.keys() >= set(outline.free):
             raise Stop(stops.UNSUPPORTED, "this use of a tensor from outside")
