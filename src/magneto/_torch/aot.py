@@ -18,7 +18,7 @@ from torch._inductor import config as inductor_config
 from magneto._torch.fake_inputs import FakeScope
 
 # Raise it when a change in this package alters the code that the compilers generate.
-_CACHE_REVISION = 5
+_CACHE_REVISION = 6
 
 _AOT_SETTINGS = {
     # A lazy backward adds guards after we have read them, and delays the cache entry.

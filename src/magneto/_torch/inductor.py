@@ -87,6 +87,7 @@ def compile_inductor(
 
     from magneto._torch.aot import without_dynamo_wrapper
     from magneto._torch.distinct_results import keeping_results_apart
+    from magneto._torch.kernel_floats import floats_as_doubles
     from magneto._torch.openmp_errors import errors_leave_parallel_regions
 
     if setting_in_force(CUDA_GRAPHS, settings):
@@ -94,7 +95,12 @@ def compile_inductor(
     # Freezing folds only weights that the graph owns. Ours are inputs, so it would just
     # switch the cache off.
     patches = {**settings, "freezing": False}
-    with errors_leave_parallel_regions(), _short_kernel_names(), keeping_results_apart():
+    with (
+        errors_leave_parallel_regions(),
+        floats_as_doubles(),
+        _short_kernel_names(),
+        keeping_results_apart(),
+    ):
         compiled: Any = compile_fx(gm, list(fakes), _compile_in_draw_order, patches)
     return without_dynamo_wrapper(compiled)
 
