@@ -2,9 +2,11 @@
 
 import functools
 
+import pytest
 import torch
-from rank_helpers import WIDTH, Nudge, Stack, assert_alike, batch, train, twins
-from ranks_collectives import STEPS, compare
+import torch.distributed as dist
+from rank_helpers import WIDTH, Nudge, Stack, assert_alike, batch, opened, train, twins
+from ranks_collectives import STEPS, collectives_made, compare
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -176,3 +178,48 @@ def switches_of_the_dispatcher():
         found = [call(spread(step, Shard(1)).requires_grad_(), targets) for call in (compiled, run)]
         assert_alike(*found)
     assert magneto.stats(compiled).recordings == 1 and magneto.stats(compiled).graph_runs >= 6
+
+
+def one_rank_past_the_limit(backend, result):
+    """Rank 1 runs a call natively while rank 0 runs the compiled forward and backward."""
+
+    def project(x, up, down, scale):
+        hidden = (x.redistribute(placements=[Replicate()]) @ up).tanh() * scale[0]
+        output = (hidden @ down).redistribute(placements=[Shard(0)])
+        return output.to_local() if result == "local" else output
+
+    def observe(call, step):
+        shapes = [(Shard(0), 4, 6), (Shard(1), 6, 4), (Shard(0), 4, 6)]
+        args = [spread(step + at, *each).requires_grad_() for at, each in enumerate(shapes)]
+        scale = [2.0] if (step, dist.get_rank()) == (2, 1) else (2.0,)
+        before = collectives_made()
+        found = torch.autograd.grad(call(*args, scale).square().sum(), args)
+        return opened(found), collectives_made() - before
+
+    counter = CountingBackend(backend)
+    compiled = magneto.compile(project, backend=counter)
+    with magneto.config.patch(recompile_limit=1):
+        for step in range(4):
+            assert_alike(observe(compiled, step), observe(project, step))
+    counts, native = magneto.stats(compiled), dist.get_rank()
+    assert (counts.recordings, counts.native_calls, counter.runs) == (1, native, 3 - native)
+
+
+def a_native_call_does_not_move_the_gradient_of_a_result(backend):
+    """Both ranks pass the limit together here. If one did so alone, the other would wait."""
+    compiled = magneto.compile(lambda x, scale: x * scale[0], backend=backend)
+
+    def collectives_in_backward(scale):
+        x = spread(0, Replicate()).requires_grad_()
+        seed = DTensor.from_local(batch(0, 4, 6), mesh(), [Partial()])
+        before = collectives_made()
+        (found,) = torch.autograd.grad(compiled(x, scale), x, seed)
+        made = collectives_made() - before
+        assert_alike(found.full_tensor(), seed.full_tensor() * 2)
+        return made
+
+    with magneto.config.patch(recompile_limit=1), pytest.warns(match="recorded too often"):
+        made = [collectives_in_backward(scale) for scale in [(2.0,), (2.0,), [2.0]]]
+    assert made == ([0, 0, 0] if backend == "eager" else [1, 1, 0])
+    counts = magneto.stats(compiled)
+    assert (counts.recordings, counts.graph_runs, counts.native_calls) == (1, 1, 1)

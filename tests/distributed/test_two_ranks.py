@@ -55,6 +55,10 @@ QUICK += """
     ranks_collectives.inside_branches_and_checkpoints
     ranks_fsdp.other_hooks
     ranks_dtensors.guards_on_placements_and_local_tensors
+    ranks_dtensors.one_rank_past_the_limit.aot_eager.local
+    ranks_dtensors.one_rank_past_the_limit.aot_eager.dtensor
+    ranks_dtensors.a_native_call_does_not_move_the_gradient_of_a_result.aot_eager
+    ranks_dtensors.a_native_call_does_not_move_the_gradient_of_a_result.eager
 """.split()
 SLOW = [f"{name}.inductor" for name in ON_ANY_BACKEND]
 SLOW += """
@@ -64,6 +68,7 @@ SLOW += """
     ranks_ddp.convolutions_in_place.inductor
     ranks_fsdp.with_tensor_parallelism_and_checkpoints
     ranks_dtensors.switches_of_the_dispatcher
+    ranks_dtensors.one_rank_past_the_limit.inductor.dtensor
 """.split()
 
 

@@ -238,6 +238,25 @@ def test_backward_hooks_of_modules(backend, requires_grad, reruns):
     assert reruns.call_count == 0
 
 
+@every_backend
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+def test_known_difference_a_modules_hook_gives_zeros_for_none(backend):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].register_full_backward_hook(lambda *args: (None,))
+    compiled = magneto.compile(model, backend=backend, fullgraph=True)
+    x, found = torch.randn(2, 3), []
+    for call in (model, compiled, compiled):
+        model.zero_grad()
+        call(x).sum().backward()
+        found.append([layer.weight.grad for layer in model])
+    (first, second), recorded, replayed = found
+    assert first is None
+    torch.testing.assert_close(recorded, [None, second])
+    stopped = None if backend == "eager" else torch.zeros(3, 3)
+    torch.testing.assert_close(replayed, [stopped, second])
+    assert (magneto.stats(compiled).recordings, magneto.stats(compiled).graph_runs) == (1, 1)
+
+
 def test_module_hooks_with_sizes_that_vary():
     sizes = iter([2, 3, 4] * 2)
 

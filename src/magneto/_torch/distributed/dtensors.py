@@ -5,6 +5,7 @@ A node's arguments are plain data, so meshes go by name and placements as tuples
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from torch.distributed.tensor.parallel import loss
 from magneto._torch import tensors
 from magneto._torch.distributed.collectives import PendingTensor
 from magneto._torch.distributed.groups import members
+
+log = logging.getLogger("magneto.distributed")
 
 Listed = tuple[tuple[Any, ...], ...]
 
@@ -157,7 +160,9 @@ def settle_gradient(result: DTensor) -> None:
     wanted = tuple(Replicate() if each.is_partial() else each for each in result.placements)
 
     def move(gradient: Any) -> Any:
-        is_settled = type(gradient) is not DTensor or gradient.placements == wanted
-        return None if is_settled else gradient.redistribute(placements=wanted)
+        if type(gradient) is not DTensor or gradient.placements == wanted:
+            return None
+        log.info("The gradient of a result is moved from %s to %s.", gradient.placements, wanted)
+        return gradient.redistribute(placements=wanted)
 
     result.register_hook(move)  # type: ignore[no-untyped-call]
