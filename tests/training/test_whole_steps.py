@@ -377,3 +377,27 @@ def test_a_fused_step_counts_as_a_write():
 def test_a_step_is_one_graph_after_torch_compile_has_patched_the_optimizers():
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert_one_graph(compare(training()))
+
+
+@pytest.mark.parametrize("search", [None, "strong_wolfe"])
+def test_lbfgs_compiles_its_closure_and_not_its_growing_history(search):
+    """It amplifies rounding, and its own arithmetic is eager's to the last bit."""
+
+    def program(jit):
+        model = nn.Sequential(nn.Linear(4, 3), nn.Tanh())
+        opt = optim.LBFGS(model.parameters(), 0.1, max_iter=4, line_search_fn=search)
+
+        def step(x):
+            def closure():
+                opt.zero_grad()
+                (loss := (model(x) - 0.5).square().mean()).backward()
+                return loss
+
+            return opt.step(closure).detach()
+
+        step = jit(step)
+        return [step(torch.randn(8, 4)) for _ in range(4)], list(model.parameters())
+
+    backend = CountingBackend("aot_eager")
+    compare(program, backend, tolerance=0, fullgraph=False)
+    assert len(backend.graphs) <= 4 and backend.runs >= 12

@@ -16,7 +16,7 @@ from magneto._record.stops import Stop
 from magneto._record.tensors.inputs import DrawnTensor, TensorInput
 from magneto._record.tensors.promises import DynamicSizes
 from magneto._record.values import Input, Late, Value
-from magneto._torch import ambient, borrowed_memory, higher_order, tensors
+from magneto._torch import ambient, borrowed_memory, higher_order, optimizers, tensors
 from magneto._torch.ambient import Ambient
 from magneto._trace import checks, effects, steps
 from magneto._trace.graph import (
@@ -225,14 +225,30 @@ class GraphBuilder:
             to_decimals = value.maker is round and len(value.args) > 1  # kernels round ties apart
             is_exact = not (to_decimals or (divides and _may_be_huge(value.args[0])))
             if value.maker in _LATE_ARITHMETIC and is_exact:
-                operands = [self.number(r, operand) for operand in value.args]
+                operands = [self._beside_late(r, operand) for operand in value.args]
                 function = _LATE_ARITHMETIC[value.maker]
                 if function is operator.pow and _is_square(value):  # the base may be negative
                     function, operands = operator.mul, [operands[0]] * 2
                 elif function is operator.pow and type(operands[0]) is int:
                     operands[0] = type(value.real)(operands[0])  # as a negative exponent makes it
+                while len(operands) > 2 and value.maker in (max, min):  # torch's take only two
+                    operands[:2] = [self.add(r, FUNCTION, function, operands[:2], {}, BY_VALUES)]
+                    operands[0].result = value.real
                 return self.add(r, FUNCTION, function, operands, {}, BY_VALUES)
         raise Stop(stops.TENSOR_VALUE, "a number taken from a tensor")
+
+    def _beside_late(self, r: Recorder, value: Value) -> Any:
+        """AOTAutograd would compile a float input in, unless it too comes out of a tensor."""
+        number = self.number(r, value)
+        is_input = type(number) is Node and type(value) is not Late and type(value.real) is float
+        if not is_input or not r.hints.fuses_backward or r.transaction:
+            return number
+        kind = {"dtype": torch.float64, "device": torch.device("cpu")}
+        held = self.add(r, FUNCTION, torch.scalar_tensor, (number,), kind, FIXED)
+        held.result = torch.Size(), *kind.values()
+        again = self.add(r, METHOD, "item", (held,), {}, BY_VALUES)
+        again.result = value.real
+        return again
 
     def infer_sizes(self, r: Recorder, node: Node) -> list[Value | None]:
         return self._inferring().sizes(r, node)
@@ -360,7 +376,8 @@ class GraphBuilder:
             for dim, mark in source.marks.items()
             if mark.specialize_on and dim in examples[index].dynamic_dims
         )
-        flags = self.keeps_history, self.guesses, self.communicates, self.sets_up
+        is_search = all(optimizers.is_part_of_a_search(node.scope) for node in self.nodes)
+        flags = self.keeps_history or is_search, self.guesses, self.communicates, self.sets_up
         return GraphTraits(written, saved, may_fail, self.is_random, chosen, *flags)
 
     def _allow_for_other_sizes(self, r: Recorder, written: list[torch.Tensor]) -> None:

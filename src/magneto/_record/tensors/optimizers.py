@@ -21,6 +21,12 @@ from magneto._record.values import FALSE, NONE, Constant, Input, Result, Value
 from magneto._torch import optimizers
 
 _SCHEDULER_COUNTS = ("last_epoch", "_step_count")
+_SEARCH = stops.Reason(
+    "tensor-value",
+    "LBFGS decides each move in Python, from the values of the loss and its gradients",
+    "Compile only the closure.",
+    inspects_stack=False,
+)
 
 
 @handles(sys.modules["torch._dynamo"].graph_break)
@@ -84,6 +90,12 @@ def _attribute(r: Recorder, owner: Value, name: str) -> Value:
 def _expect_change(number: Value | None) -> None:
     if type(number) is Input and type(number.real) in (int, float) and not number.fixed:
         number.varies = True
+
+
+@handles(*optimizers.AROUND_A_CLOSURE)
+def _around_a_closure(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
+    """The closure is then a graph of its own, and the same one wherever the search calls it."""
+    raise Stop(_SEARCH, "")
 
 
 @handles(optimizers.STEP_UNLESS_OVERFLOWED)
