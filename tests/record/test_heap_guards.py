@@ -183,3 +183,21 @@ def test_a_graph_that_fails_on_an_expanded_input_is_undone():
             call.record(torch.ones(1, 3).expand(2, 3), count)
     assert count == 3
     assert call(torch.ones(4, 3), count).sum() == 24
+
+
+@pytest.mark.parametrize(
+    "finds", [lambda a, b: [a] == [b], lambda a, b: a in (b,), lambda a, b: a in {b: 1}]
+)
+def test_in_a_container_a_nan_equals_only_itself(finds):
+    one, other = float("nan"), float("nan")
+    agree(lambda x, a, b: x + finds(a, b), lambda: (one, one), lambda: (one, other), recordings=2)
+
+
+def test_vars_of_an_object_with_no_dict_raises_a_type_error():
+    def function(x, obj):
+        try:
+            return x + len(vars(obj))
+        except TypeError as error:
+            return x + 1, str(error)
+
+    agree(function, lambda: (Box(a=1, b=2),), lambda: (7,), recordings=2)

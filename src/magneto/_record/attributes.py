@@ -145,7 +145,7 @@ def _find_on_instance(r: Recorder, obj: Value, cls: type, name: str) -> Any:
     inherited = r.lookup(cls, name)
     if inherited is not None and _is_data_descriptor(r, inherited):
         return _describe(r, inherited, obj, cls)
-    if inherited is None and (operand := getattr(obj, "may_be_operand", None)):
+    if inherited is None and (operand := obj.may_be_operand):
         if _find_on_instance(r, operand, r.type_of(operand), name):
             raise Stop(stops.UNSUPPORTED, _OF_AN_OPERAND)
     table = instance_table(r, obj, cls, create=False)
@@ -285,7 +285,7 @@ def instance_table(r: Recorder, obj: Value, cls: type, create: bool = True) -> t
         return None
     if not create and type(obj) is not Input and type(obj) is not Constant:
         return None
-    if getattr(obj, "may_be_operand", None):
+    if obj.may_be_operand:
         raise Stop(stops.UNSUPPORTED, _OF_AN_OPERAND)
     descriptor = r.lookup(cls, "__dict__")
     if descriptor is not None and r.type_of(descriptor) not in _FIELD_TYPES:

@@ -168,7 +168,7 @@ def _is_total(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
     kinds = [type(arg.real) for arg in args]
     numeric = NUMBER_TYPES.issuperset(kinds)
     if function is format or (function in _FORMATTERS and kinds[0] is str):
-        return _always_formats(r, function, args)
+        return always_formats(r, function, args, {})
     if function in domains.DIVISIONS:
         return numeric and _is_settled(r, args[1]) and args[1].real != 0
     if function in (max, min):
@@ -188,20 +188,31 @@ def _is_settled(r: Recorder, value: Value) -> bool:
     return not r.is_varying(value)
 
 
-def _always_formats(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
+def always_formats(
+    r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str, Value]
+) -> bool:
     """Tries the values that a conversion such as `%d`, `%c` or `{0[1]}` can fail for."""
     template = args[1:] if function is format else args[:1]
     if not all(_is_settled(r, each) for each in template):
         return False
 
     def worst(leaf: Value) -> Value:
+        if isinstance(tensor := leaf.real, torch.Tensor):
+            return Constant(_HARDEST_TO_FORMAT[_formatted_as(tensor)])
         return Constant(_HARDEST_TO_FORMAT[type(leaf.real)]) if r.is_varying(leaf) else leaf
 
     try:
-        function(*(frozen(r, arg, worst).real for arg in args))
+        named = {name: frozen(r, value, worst).real for name, value in kwargs.items()}
+        function(*(frozen(r, arg, worst).real for arg in args), **named)
     except Exception:
         return False
     return True
+
+
+def _formatted_as(tensor: torch.Tensor) -> type:
+    if tensor.numel() != 1:
+        return str
+    return float if tensor.is_floating_point() else bool if tensor.dtype is torch.bool else int
 
 
 def _unguardable(

@@ -153,6 +153,8 @@ def admit(r: Recorder, key: Value) -> Any:
             r.addresses[real] = target
     elif kind in LITERAL_TYPES or kind in SINGLETON_TYPES or issubclass(kind, (type, enum.Enum)):
         r.pin(key)
+        if kind is float and real != real:  # a NaN finds only itself
+            r.tell_apart(key)
     elif id(real) in r.vouched_keys:
         r.tell_apart(key)
     else:
@@ -176,6 +178,8 @@ def admit(r: Recorder, key: Value) -> Any:
         elif by_c and hasher.real in _IDENTITY_HASHES:
             r.pin(hasher)
             r.tell_apart(key)
+            if key.may_be_operand:
+                r.graph.specialise(r)
         elif kind is weakref.ref and type(key) is Input:
             # It hashes and compares as its target does.
             admit(r, r.read(real(), steps.CALL, key.step))

@@ -48,6 +48,7 @@ class Value:
     may_be_marked = False  # it is from outside, and no guard says yet that it has no mark
     step: Step | None = None
     node: Node | None = None  # its counterpart in the graph
+    may_be_operand: Value | None = None  # which its operation gives back for some sizes or strides
     birth = -1  # by `now`, if it was made in this segment
 
     # What is known of the object's insides. They belong to one value for each object.
@@ -123,7 +124,7 @@ class Produced(Value):
     """A tensor from the graph."""
 
     known = False  # its contents follow from constants alone
-    may_be_operand: Value | None = None  # which the operation gives back for some sizes or strides
+    measured: tuple[Produced, ...] = ()  # its twins, whose sizes a replay takes after the graph
     node: Node
 
     def __init__(self, real: torch.Tensor, node: Node) -> None:

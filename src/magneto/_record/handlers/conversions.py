@@ -27,6 +27,7 @@ from magneto._record.values import Address, Constant, Input, Late, Result, Value
 from magneto._trace import steps
 
 _COMPARED_ITEMS = 100  # the cost of tracing a sort grows faster than its square
+_BY_PARTS: dict[Any, Any] = {str.format: text.format_by_fields, str.__mod__: text.format_by_percent}
 
 
 def _folded(function: Any) -> Any:
@@ -146,23 +147,32 @@ def _format(r: Recorder, function: Any, *args: Value, **kwargs: Value) -> Result
         return r.compute(function, *args)
     if not args:
         raise Stop(stops.UNSUPPORTED, f"this form of {name_of(function)}")
-    if type(args[0].real) is str and not all(can_be_formatted_later(v.real) for v in operands):
-        if function is str.format or function is str.__mod__:
-            polyfill = text.format_by_fields if function is str.format else text.format_by_percent
-            return r.enter(Constant(polyfill), list(args), kwargs)
+    if function in _BY_PARTS and type(args[0].real) is str:
+        if not all(can_be_formatted_later(value.real) for value in operands) or (
+            function is str.format and _looks_into_tensors(args[0].real, operands)
+        ):
+            return r.enter(Constant(_BY_PARTS[function]), list(args), kwargs)
     copies = printable(r, operands)
     try:
         real = function(*reals(args), **{name: value.real for name, value in kwargs.items()})
     except Exception:
         raise Stop(stops.RAISES, "formatting") from None
-    if function is not format and type(args[0].real) is str:
-        r.pin(args[0])
+    if function is format or function in _BY_PARTS:
+        for template in args[1:] if function is format else args[:1]:
+            r.pin(template)
+        if not pure.always_formats(r, function, args, kwargs):
+            raise Stop(stops.TENSOR_VALUE, "a number that this format may not take")
     if not kwargs:
         return Late(real, function, *copies)
     if all(pure.is_plain(value.real) and not r.is_varying(value) for value in operands):
         return r.compute(function, *args, **kwargs)
     names = Constant(tuple(kwargs))
     return Late(real, protocols.call_with_names, Constant(function), names, *copies)
+
+
+def _looks_into_tensors(template: str, operands: list[Value]) -> bool:
+    """The copy of a tensor that is formatted later has its values, and not its attributes."""
+    return not all(pure.is_plain(value.real) for value in operands) and text.looks_inside(template)
 
 
 def _text(function: Any, name: str) -> Any:

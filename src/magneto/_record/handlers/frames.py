@@ -14,9 +14,10 @@ from magneto._bytecode import instructions as ops
 from magneto._bytecode import primitives
 from magneto._bytecode.instructions import NULL, Routine
 from magneto._interp.frames import Frame
-from magneto._record import attributes, fields, pure, stops, tables
+from magneto._record import fields, pure, stops, tables
 from magneto._record.handlers import listing
 from magneto._record.handlers.primitives import namespace
+from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Leaving, Stop
@@ -28,7 +29,7 @@ _SCOPED = (ast.Lambda, ast.comprehension, ast.NamedExpr, ast.Yield, ast.YieldFro
 
 @handles(vars)
 def _vars(r: Recorder, obj: Value | None = None, /) -> Result:
-    return _locals(r) if obj is None else attributes.get(r, obj, "__dict__")
+    return _locals(r) if obj is None else r.run(protocols.variables_of, obj)
 
 
 @handles(globals)

@@ -222,7 +222,10 @@ def _comparison(method: Any) -> Any:
 
 
 def _is_settled(r: Recorder, value: Value) -> bool:
-    return pure.is_plain(value.real) and not any(map(r.is_varying, pure.leaves(r, value)))
+    """Whether guards by value decide what it equals. As an item, a NaN equals only itself."""
+    return pure.is_plain(value.real) and not any(
+        r.is_varying(leaf) or leaf.real != leaf.real for leaf in pure.leaves(r, value)
+    )
 
 
 def _search(method: Any, polyfill: Any) -> Any:

@@ -83,7 +83,7 @@ def _class_flags(r: Recorder, cls: Value) -> Value:
 
 @handles(operator.is_)
 def _is(r: Recorder, left: Value, right: Value, /) -> Value:
-    if any(getattr(side, "may_be_operand", None) for side in (left, right)):
+    if left.may_be_operand or right.may_be_operand:
         if all(issubclass(r.type_of(side), torch.Tensor) for side in (left, right)):
             r.graph.specialise(r)
     return boolean(r.is_same(left, right))
@@ -96,6 +96,8 @@ def _is_not(r: Recorder, left: Value, right: Value, /) -> Value:
 
 @handles(id)
 def _id(r: Recorder, obj: Value, /) -> Value:
+    if obj.may_be_operand:
+        r.graph.specialise(r)
     return Address(id(obj.real), id, obj)
 
 

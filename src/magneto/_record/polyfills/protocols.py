@@ -82,6 +82,12 @@ def has_attribute(obj: Any, name: str) -> bool:
     return getattr(obj, name, NO_ATTRIBUTE) is not NO_ATTRIBUTE
 
 
+def variables_of(obj: Any) -> Any:
+    if (found := getattr(obj, "__dict__", NO_ATTRIBUTE)) is NO_ATTRIBUTE:
+        raise TypeError("vars() argument must have __dict__ attribute")
+    return found
+
+
 def apply_itemgetter(obj: Any, keys: tuple[Any, ...]) -> Any:
     return obj[keys[0]] if len(keys) == 1 else tuple([obj[key] for key in keys])
 

@@ -110,7 +110,7 @@ def stack_of(data: Any, dtype: torch.dtype, device: Any) -> torch.Tensor:
     """`torch.tensor` of nested lists that hold tensors, or numbers that vary."""
     if isinstance(data, torch.Tensor):
         return data.detach().reshape(()).to(device=device, dtype=dtype, copy=True)
-    if isinstance(data, (list, tuple)):
+    if isinstance(data, (list, tuple, range)):
         return torch.stack([stack_of(item, dtype, device) for item in data])
     return torch.full((), data, dtype=dtype, device=device)
 

@@ -57,6 +57,16 @@ def format_fields(template: str, count: int, names: tuple[str, ...]) -> tuple[An
     return tuple(fields)
 
 
+def looks_inside(template: str) -> bool:
+    """Whether it may name an attribute or item of an argument, as `{0.grad}` does."""
+    try:
+        parts = list(_string.formatter_parser(template))
+    except ValueError:
+        return False
+    fields = [(field, spec) for _, field, spec, _ in parts if field is not None]
+    return any("." in field or "[" in field or "{" in spec for field, spec in fields)
+
+
 def format_by_percent(template: str, operand: Any, /) -> str:
     is_tuple = issubclass(type(operand), tuple)
     values = list(tuple.__iter__(operand)) if is_tuple else [operand]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -124,8 +125,14 @@ def _from_data(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) ->
     position = int(function.__name__ == "new_tensor")
     if len(args) != position + 1 or isinstance((data := args[position]).real, torch.Tensor):
         return None
-    if not kwargs.keys() <= {"dtype", "device"} or _is_constant(r, data):
+    if not kwargs.keys() <= {"dtype", "device"}:
         return None
+    items = list(_innermost(r, data))
+    if not any(isinstance(item.real, torch.Tensor) or r.is_varying(item) for item in items):
+        return None
+    for item in items:
+        if not isinstance(item.real, torch.Tensor) and not pure.is_scalar(item.real):
+            raise operations.NotAnOperand(item, name_of(function))
     for value in kwargs.values():
         pure.literal(r, value)
     if position:
@@ -139,15 +146,14 @@ def _from_data(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) ->
     return r.run(polyfills.stack_of, data, Constant(model.dtype), Constant(model.device))
 
 
-def _is_constant(r: Recorder, data: Value) -> bool:
+def _innermost(r: Recorder, data: Value) -> Iterator[Value]:
     """Guards the type of every item, since together they decide the dtype."""
     kind = r.type_of(data)
     if issubclass(kind, (list, tuple)):
-        return sum(not _is_constant(r, item) for item in sequences.values(r, data)) == 0
-    if issubclass(kind, torch.Tensor):
-        inputs.inspect(r, data)
-        return False
-    return not r.is_varying(data)
+        for item in sequences.values(r, data):
+            yield from _innermost(r, item)
+    else:
+        yield inputs.inspect(r, data) if issubclass(kind, torch.Tensor) else data
 
 
 @handles(tensors.TensorBase.as_subclass)

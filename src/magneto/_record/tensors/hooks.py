@@ -52,7 +52,7 @@ def _wrap_for_module_hooks(r: Recorder, hooks: Value, register: Value, values: V
 def _check_own(r: Recorder, tensor: Value, function: Any) -> None:
     is_own = type(tensor) is Produced and tensor.real.grad_fn is not None
     # For other sizes, the operation may give back its operand, and the hook be on that.
-    if not (is_own and not tensor.may_be_operand and _is_plain(tensor) and _takes_hooks(r)):  # type: ignore[attr-defined]
+    if not (is_own and not tensor.may_be_operand and _is_plain(tensor) and _takes_hooks(r)):
         r.graph.keeps_history |= has_inner_uses(r, tensor)
         raise Stop(stops.AUTOGRAD, name_of(function))
 

@@ -5,12 +5,14 @@ A graph of torch calls is right for any sizes, so this runs only as far as sizes
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from magneto._record.stops import Stop
 from magneto._record.tensors.arithmetic import Arithmetic, as_value, plain, sample
 from magneto._record.tensors.shape_rules import RULES, NoRule, Shape
 from magneto._record.values import Value
@@ -32,15 +34,19 @@ class SizeInference:
         return [None if size is None else as_value(size) for size in self._inferred[node]]
 
     def guard_success(self, r: Recorder, nodes: list[Node]) -> bool:
-        """Guards all that these nodes need of sizes. Gives whether that could be had for each."""
-        complete = True
-        for node in nodes:
-            if node in r.graph.sized_like:
-                complete &= self._is_part(node)
-            elif node.variance != FIXED and node not in r.graph.numbers:
-                self._infer_ancestors(r, node)
-                complete &= self._is_part(node) or self._ask_torch(r, node) is not None
-        return complete
+        """Guards all that these nodes need of sizes, up to one for which that cannot be had."""
+        return all(self._guard_success(r, node) for node in nodes)
+
+    def _guard_success(self, r: Recorder, node: Node) -> bool:
+        if node in r.graph.sized_like:
+            return self._is_part(node)
+        if node.variance == FIXED or node in r.graph.numbers:
+            return True
+        try:
+            self._infer_ancestors(r, node)
+            return self._is_part(node) or self._ask_torch(r, node) is not None
+        except Stop:  # it needs a number that no guard can have, such as a random one
+            return False
 
     def find_forced_sizes(self, r: Recorder, nodes: list[Node]) -> None:
         """Lets marks object to a size that an operation forces, though Python never read it."""
@@ -49,8 +55,9 @@ class SizeInference:
                 continue
             if node.variance != FIXED and node not in r.graph.numbers and not self._is_part(node):
                 r.graph.dynamic.blamed = node.scope
-                self._infer_ancestors(r, node)
-                self._ask_torch(r, node, only_equalities=True)
+                with contextlib.suppress(Stop):  # as in `_guard_success`
+                    self._infer_ancestors(r, node)
+                    self._ask_torch(r, node, only_equalities=True)
 
     def _infer_ancestors(self, r: Recorder, last: Node) -> None:
         pending = [last]

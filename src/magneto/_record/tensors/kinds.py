@@ -50,8 +50,9 @@ _ELEMENTWISE = _names(
 @functools.cache
 def is_elementwise(name: str) -> bool:
     """Whether its numbers have no bearing on the sizes of its result."""
-    name = name.strip("_").removeprefix("foreach_")
-    return name in _ELEMENTWISE or (name[0] in "ri" and name[1:] in _ELEMENTWISE)
+    bare = name.strip("_").removeprefix("foreach_")
+    is_variant = name.startswith(("__r", "__i", "i"))  # `__rand__` is one, and `rand` is not
+    return bare in _ELEMENTWISE or (is_variant and bare[1:] in _ELEMENTWISE)
 
 
 # A float can be a run-time input of these too. Elsewhere it might decide a size.
@@ -61,7 +62,8 @@ TAKING_VALUES |= _names("_fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_"
 TAKING_LATE_VALUES = _names("threshold _threshold hardtanh leaky_relu softshrink hardshrink")
 # An int decides the rank, the number of results or the device.
 RANK_BY_NUMBER = _names(
-    "flatten squeeze squeeze_ unbind tensordot linalg_tensorinv to cuda gradient"
+    """flatten squeeze squeeze_ unbind tensordot linalg_tensorinv combinations einsum to cuda
+    gradient"""
 )
 NEVER_VARYING = _names("dim dims axis device")
 # A size decides the rank or the number of results.

@@ -193,7 +193,7 @@ def _set_data(r: Recorder, tensor: Value, data: Value) -> Value:
         or real.is_inference()
         or torch.is_inference_mode_enabled()
         or (is_new and real.requires_grad and (real.is_leaf or tensors.is_view(real)))
-        or getattr(tensor, "may_be_operand", False)
+        or tensor.may_be_operand
     ):
         raise Stop(stops.TENSOR_METADATA, "setting .data")
     alias = operations.record(r, FUNCTION, tensors.data_of, tensors.data_of, "data", [data], {})

@@ -58,8 +58,16 @@ def _can_share_data(r: Recorder, /, *args: Value) -> Value:
     return answer(r, tensors.can_share_data, list(args), {})
 
 
+def _refuse_tensor_as_dim(method: Any, args: Arguments, kwargs: Keywords) -> None:
+    """`answer` guards a tensor's metadata, and here its value would count."""
+    for dim in (*args[1:], *kwargs.values()):
+        if isinstance(dim.real, torch.Tensor):
+            raise Stop(stops.TENSOR_VALUE, f"the dimension for {method.__name__}()")
+
+
 @special("stride is_contiguous")
 def _layout(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
+    _refuse_tensor_as_dim(method, args, kwargs)
     tensor = inputs.inspect(r, args[0])
     if type(tensor) is not Input or tensor.content.node.variance == FIXED:
         if type(tensor) is not Input and tensor.node and tensor.node.variance != FIXED:
@@ -87,6 +95,7 @@ def _proved_layout(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) 
 
 @special("size")
 def _size(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
+    _refuse_tensor_as_dim(method, args, kwargs)
     every = sizes.of(r, args[0])
     dim = args[1] if len(args) > 1 else kwargs.get("dim", NONE)
     answer(r, method, args, kwargs)  # raises for a bad dimension
@@ -113,14 +122,16 @@ def _length(r: Recorder, tensor: Value, /) -> Result:
 
 
 @special("item")
-def _item(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
+def _item(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value | None:
+    if len(args) > 1 or kwargs:
+        return None
     is_for_optimizer = optimizers.is_own_code(r.frames[-1].routine.code)
     return (is_for_optimizer and counters.number_in(r, args[0])) or scalars.item(r, args[0])
 
 
 @special("tolist")
-def _to_list(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
-    return scalars.to_list(r, args[0])
+def _to_list(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value | None:
+    return None if len(args) > 1 or kwargs else scalars.to_list(r, args[0])
 
 
 @special("__bool__ is_nonzero __int__ __index__ __float__")

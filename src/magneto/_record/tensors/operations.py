@@ -198,6 +198,8 @@ class _Operands:
             only_a_number &= real.dtype is not torch.uint8 and not self._is_receiver(tensor)
             if only_a_number and is_known(r, tensor):
                 numbers[tensor.node] = real.item()
+            elif self._name in kinds.RANK_BY_NUMBER:
+                raise Stop(stops.VALUE_DEPENDENT, self._name)
             else:
                 probe.reads_values = probe.may_fail = True
         return map_nodes(arguments, lambda node: numbers.get(node, node))
@@ -319,6 +321,9 @@ def record(
         by_values = custom or (name in kinds.READING_VALUES and len(operands.tensors) > 1)
         by_values |= probe.reads_values and not (operands.known and not probe.random)
         _check_result(r, name, result, probe, operands, by_values and not custom, "out" in kwargs)
+        for tensor in operands.tensors if probe.reshaped or "out" in kwargs else ():
+            if type(tensor) is Produced and any(tensor.real is each for each in probe.written):
+                sizes.before_reshaping(r, tensor)
         variance = BY_VALUES if by_values else operands.variance
         node = r.graph.add(r, kind, target, node_args, node_kwargs, variance)
         known = operands.known and not (probe.random or probe.uninitialised or custom)
@@ -364,7 +369,8 @@ def _check_result(
 ) -> None:
     for tensor in (*probe.reshaped, *(probe.written if by_values and has_out else ())):
         if transforms.is_inside(tensor, reals(operands.tensors)) or any(
-            type(each) is not Produced and each.real is tensor for each in operands.tensors
+            (type(each) is not Produced or each.may_be_operand) and each.real is tensor
+            for each in operands.tensors
         ):
             raise Stop(stops.TENSOR_METADATA, name)
     if name in kinds.MOVING_STORAGE:

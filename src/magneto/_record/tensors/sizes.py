@@ -12,7 +12,7 @@ from magneto._record.stops import Stop
 from magneto._record.tensors import domains, inputs
 from magneto._record.values import Constant, Input, Late, Produced, Value
 from magneto._torch import tensors
-from magneto._trace.graph import BY_VALUES, FIXED
+from magneto._trace.graph import BY_VALUES, FIXED, METHOD
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -35,8 +35,19 @@ def of(r: Recorder, tensor: Value) -> list[Value]:
 
 def _as_it_is(tensor: Value) -> Value:
     """The tensor's present node, which a later operation in place would replace."""
-    assert tensor.node is not None
-    return Produced(tensor.real, tensor.node)
+    assert isinstance(tensor, Produced)
+    tensor.measured += (twin := Produced(tensor.real, tensor.node),)
+    return twin
+
+
+def before_reshaping(r: Recorder, tensor: Produced) -> None:
+    """The sizes that a replay takes after the graph will come from an alias, which keeps them."""
+    if tensor.measured:
+        alias = r.graph.add(r, METHOD, "detach", (tensor.node,), {}, tensor.node.variance)
+        alias.result = tensor.node.result
+        for twin in tensor.measured:
+            r.graph.rebind(twin, alias)
+        tensor.measured = ()
 
 
 def settle_layout(r: Recorder, tensor: Value) -> None:
@@ -69,12 +80,12 @@ def guard_result_structure(
             r.pin(amount)
     if not hasattr(tensor.real, "ndim"):
         return
-    node = inputs.inspect(r, tensor).node
-    if node is not None and node.variance == FIXED and not (amount and r.is_varying(amount)):
-        return
     chosen = [
         pure.literal(r, value) for value in (*rest, *map(kwargs.get, ("dim", "axis"))) if value
     ]
+    node = inputs.inspect(r, tensor).node
+    if node is not None and node.variance == FIXED and not (amount and r.is_varying(amount)):
+        return
     dims = [dim for each in chosen for dim in (each if isinstance(each, (list, tuple)) else [each])]
     every = of(r, tensor)
     if not all(type(dim) is int and -len(every) <= dim < len(every) for dim in dims) or not every:
