@@ -7,7 +7,7 @@ from backend_helpers import Counting, as_float, assert_same, compile_fn, describ
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import magneto
-from magneto._backends.cuda_graphs import with_owned_results
+from magneto._backends.owned_results import with_owned_results
 
 
 def replayed(fn, *inputs, backend="inductor"):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-Run = Callable[..., Sequence[Any]]
+Compiled = Callable[..., Sequence[Any]]
 
 
-def adapted(compiled: Run, adapt: Run) -> Run:
+def adapted(compiled: Compiled, adapt: Compiled) -> Compiled:
     def run(*args: Any) -> Sequence[Any]:
         return compiled(*adapt(*args))
 
@@ -16,7 +16,7 @@ def adapted(compiled: Run, adapt: Run) -> Run:
     return run
 
 
-def take_apart(run: Run) -> tuple[Run, list[Run]]:
+def take_apart(run: Compiled) -> tuple[Compiled, list[Compiled]]:
     """The code under the outermost adapters, and those in the order in which they apply."""
     adapters = []
     while parts := getattr(run, "adaptation", None):

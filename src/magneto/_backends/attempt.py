@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
+from magneto._backends.adapters import Compiled
 from magneto._backends.inputs import GraphInput, label_placeholders, make_examples
 from magneto._backends.isolation import isolated
 from magneto._backends.layers import Layer, noting_layers
-from magneto._torch.compile_errors import asks_for_values
+from magneto._torch.compile_errors import asks_for_values, headline
 
-Compiled = Callable[..., Sequence[Any]]
 Compiler = Callable[..., Any]
 Accepts = Callable[[Sequence[Any]], bool]
 
@@ -83,7 +83,7 @@ def call_backend(
         raise
     except Exception as error:
         if asks_for_values(error):
-            raise NeedsConcreteValues(str(error).strip().partition("\n")[0]) from error
+            raise NeedsConcreteValues(headline(error)) from error
         raise
     finally:
         current_attempt.reset(token)

@@ -35,11 +35,11 @@ class FloatRewrite:
 
 def replace_by_constant(node: Node, value: Any) -> None:
     for user in list(node.users):
-        _substitute(user, lambda used: value if used is node else used)
+        substitute(user, lambda used: value if used is node else used)
     node.graph.erase_node(node)
 
 
-def _substitute(node: Node, replacement: Callable[[Node], Any]) -> None:
+def substitute(node: Node, replacement: Callable[[Node], Any]) -> None:
     node.args, node.kwargs = map_arg(node.args, replacement), map_arg(node.kwargs, replacement)
 
 
@@ -72,10 +72,10 @@ def rewrite_floats(
     for node in list(graph.nodes):
         if node in moved or moved.keys().isdisjoint(node.all_input_nodes):
             continue
-        if node in tensors and _restate(node, packable.__contains__):
+        if node in tensors and restate(node, packable.__contains__):
             with graph.inserting_before(node):
-                _substitute(node, lambda used: unpack(used) if used in packable else used)
-        _substitute(node, lambda used: pin(used) if used in moved else used)
+                substitute(node, lambda used: unpack(used) if used in packable else used)
+        substitute(node, lambda used: pin(used) if used in moved else used)
 
     kept = [index for index, node in enumerate(nodes) if node not in floats]
     device = _device_for_floats(inputs)
@@ -141,7 +141,7 @@ def tensor_nodes(graph: Graph, inputs: Sequence[GraphInput]) -> set[Node]:
     return tensors
 
 
-def _restate(node: Node, is_packed: Callable[[Node], bool]) -> bool:
+def restate(node: Node, is_packed: Callable[[Node], bool]) -> bool:
     """Turns a call into `call_with_floats`, if there is a rule for it."""
 
     def is_float(value: Any) -> bool:

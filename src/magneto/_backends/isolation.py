@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 
 from magneto._torch import transforms
 
+_NO_ACCELERATORS = ("cpu", "meta")
 _lock = threading.RLock()
 
 
@@ -37,23 +38,30 @@ class RandomState:
         devices = {value.device for value in values if isinstance(value, torch.Tensor)}
         if torch.cuda.is_initialized():
             devices.add(torch.device("cuda", torch.cuda.current_device()))
-        accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
         self._python = random.getstate()
-        self._cpu = torch.get_rng_state()
-        self._accelerators = {
-            device: torch.get_device_module(device).get_rng_state(device) for device in accelerators
-        }
-
-    def torch_has_drawn(self) -> bool:
-        return not torch.equal(self._cpu, torch.get_rng_state()) or any(
-            not torch.equal(state, torch.get_device_module(device).get_rng_state(device))
-            for device, state in self._accelerators.items()
+        self._torch = generator_states(
+            {"cpu", *(str(d) for d in devices if d.type not in _NO_ACCELERATORS)}
         )
 
     def restore(self) -> None:
         random.setstate(self._python)
-        torch.set_rng_state(self._cpu)
-        for device, state in self._accelerators.items():
+        set_generator_states(self._torch)
+
+
+def generator_states(devices: Iterable[str]) -> dict[str, torch.Tensor]:
+    return {
+        device: torch.get_rng_state()
+        if device == "cpu"
+        else torch.get_device_module(device).get_rng_state(device)
+        for device in devices
+    }
+
+
+def set_generator_states(states: dict[str, torch.Tensor]) -> None:
+    for device, state in states.items():
+        if device == "cpu":
+            torch.set_rng_state(state)
+        else:
             torch.get_device_module(device).set_rng_state(state, device)
 
 

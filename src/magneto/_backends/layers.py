@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from magneto._backends.adapters import adapted
-
-Compiled = Callable[..., Sequence[Any]]
+from magneto._backends.adapters import Compiled, adapted
 
 
 class Layer(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from magneto._backends.inputs import placeholders, require_grad
 from magneto._backends.isolation import isolated
 from magneto._torch import ambient, subgraphs
 from magneto._torch.dispatch import Probe
+from magneto._torch.history import nodes_behind
 from magneto._torch.storages import storage_id
 
 _SWITCHES = (ambient.set_grad_enabled, ambient.enter_autocast, ambient.exit_autocast)
@@ -70,7 +71,9 @@ class _Survey:
             for node, value in self._values.items()
             if any(user not in self._steps for user in node.users)
         ]
-        self._reached = _history_of(ends)
+        self._reached = set(
+            nodes_behind(each.grad_fn for each in ends if isinstance(each, torch.Tensor))
+        )
 
     def _run(self, runner: Interpreter, node: Node) -> bool:
         """False if what has been learnt of sizes and strides does not hold from here on."""
@@ -194,17 +197,6 @@ def _own_copy(fake: Any) -> Any:
 
 def _wants_grad(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
-
-
-def _history_of(values: Iterable[Any]) -> set[Any]:
-    """The autograd nodes that a backward from these values would run."""
-    reached: set[Any] = set()
-    pending = [value.grad_fn for value in values if isinstance(value, torch.Tensor)]
-    while pending:
-        if (step := pending.pop()) is not None and step not in reached:
-            reached.add(step)
-            pending += [earlier for earlier, _ in step.next_functions]
-    return reached
 
 
 def _layout(value: Any, by_offset: bool) -> Hashable:

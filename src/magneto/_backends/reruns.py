@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from magneto._backends.inputs import GraphInput
-from magneto._backends.isolation import autocast_state
+from magneto._backends.isolation import autocast_state, generator_states, set_generator_states
 from magneto._backends.variants import SavedGraph
 from magneto._torch.autograd_nodes import flatten
 from magneto._torch.autograd_state import versions_of
@@ -63,7 +63,7 @@ class Snapshot:
             return
         self._args = list(args)
         self._versions = versions_of([args[at] for at in rerun.read])
-        self._generators = _generator_states(rerun.devices)
+        self._generators = generator_states(rerun.devices)
         self._batches = [flatten([args[at] for at in batch]) for batch in rerun.batches]
         for batch in rerun.batches:
             for at in batch:
@@ -103,8 +103,8 @@ class Snapshot:
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
         with ExitStack() as stack:
-            stack.callback(_set_generator_states, _generator_states(self._rerun.devices))
-            _set_generator_states(self._generators)
+            stack.callback(set_generator_states, generator_states(self._rerun.devices))
+            set_generator_states(self._generators)
             stack.enter_context(torch.set_grad_enabled(self._rerun.grad_enabled))
             for device, enabled, dtype in self._rerun.autocast:
                 if enabled or torch.is_autocast_enabled(device):
@@ -114,20 +114,3 @@ class Snapshot:
 
 def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def _generator_states(devices: list[str]) -> dict[str, Tensor]:
-    return {
-        device: torch.get_rng_state()
-        if device == "cpu"
-        else torch.get_device_module(device).get_rng_state(device)
-        for device in devices
-    }
-
-
-def _set_generator_states(states: dict[str, Tensor]) -> None:
-    for device, state in states.items():
-        if device == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)

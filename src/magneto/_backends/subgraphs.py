@@ -12,6 +12,7 @@ from magneto._backends.attempt import Compiled
 from magneto._backends.inputs import GraphInput
 from magneto._backends.variants import SavedGraph
 from magneto._torch import ambient, higher_order
+from magneto._torch.compile_errors import headline
 
 log = logging.getLogger("magneto.backends")
 
@@ -47,8 +48,8 @@ def _restate_floats(gm: GraphModule, inputs: Sequence[GraphInput]) -> None:
         number.op, number.target = "call_method", "item"  # as which `tensor_nodes` knows it
     tensors = floats.tensor_nodes(graph, inputs)
     for node in list(graph.nodes):
-        if node in tensors and floats._restate(node, carriers.__contains__):
-            floats._substitute(node, lambda used: carriers.get(used, used))
+        if node in tensors and floats.restate(node, carriers.__contains__):
+            floats.substitute(node, lambda used: carriers.get(used, used))
         if (name := higher_order.name_of(node.target)) in ("cond", "while_loop"):
             operands = node.args[3] if name == "cond" else (*node.args[2], *node.args[3])
             kinds = [GraphInput(torch.empty(0) if each in tensors else 0) for each in operands]
@@ -76,8 +77,7 @@ def compile_attention(compiler: Callable[[GraphModule], Compiled], gm: GraphModu
     except Exception as error:
         if casts:  # which the operator does in a way of its own
             raise
-        cause = str(error).strip().partition("\n")[0]
-        log.info("flex_attention is compiled without its fused kernel: %s", cause)
+        log.info("flex_attention is compiled without its fused kernel: %s", headline(error))
     from magneto._torch import flex
 
     gm = saved.rebuild()

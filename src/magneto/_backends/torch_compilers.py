@@ -18,7 +18,6 @@ from magneto._backends import inference_blocks, norm_statistics, offsets, subgra
 from magneto._backends.adapters import adapted
 from magneto._backends.aliases import Merge, can_merge, merge_aliases, overlapping_groups
 from magneto._backends.attempt import Compiled, Compiler, Product, current_attempt
-from magneto._backends.cuda_graphs import with_owned_results
 from magneto._backends.double_backward import with_eager_gradients
 from magneto._backends.frozen_views import returns_frozen_view
 from magneto._backends.inputs import (
@@ -30,6 +29,7 @@ from magneto._backends.inputs import (
 )
 from magneto._backends.isolation import autocast_state
 from magneto._backends.layers import add_layer
+from magneto._backends.owned_results import with_owned_results
 from magneto._backends.variants import SavedGraph, compile_graph
 from magneto._torch import ambient, higher_order
 from magneto._torch.autograd_state import (

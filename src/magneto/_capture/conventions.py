@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from inspect import Parameter
 from typing import Any
@@ -11,7 +10,8 @@ import torch
 from torch import fx
 
 from magneto._capture.guards import Checks
-from magneto._export.calls import Call
+from magneto._export.calls import Call, signature_of
+from magneto._export.checking import summary
 from magneto._export.forms import Form, Leaf, mismatch
 
 _GLOBAL = "_convention"
@@ -98,7 +98,7 @@ class SameSignature(_Convention):
         named = self.defaults | dict(zip(self.defaults, args, strict=False))
         for name, default in self.defaults.items():
             if name not in self._call.form.parts and not _is_default(named[name], default):
-                found = "a tensor" if isinstance(named[name], torch.Tensor) else repr(named[name])
+                found = summary(named[name])
                 raise mismatch(name, f"its default {default!r}, as in the capture", found)
         leaves = self._call.leaves(*self._call.split(named))
         if any(isinstance(leaf.value, fx.Proxy) for leaf in leaves):
@@ -118,11 +118,8 @@ def _is_default(value: Any, default: Any) -> bool:
 
 def _parameters(function: Any, call: Call) -> list[Parameter]:
     """Those of the function, with one for each argument that `*args` or `**kwargs` took."""
-    try:
-        forward = function.forward if isinstance(function, torch.nn.Module) else function
-        own = list(inspect.signature(forward).parameters.values())
-    except (TypeError, ValueError):  # a builtin
-        own = []
+    signature = signature_of(function)
+    own = list(signature.parameters.values()) if signature else []
     if call.rest[1]:
         found = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in call.positional]
     else:

@@ -12,6 +12,7 @@ from torch import fx
 from magneto._capture.survey import FakeRun, Survey, tensors_of
 from magneto._errors import ExportError
 from magneto._export import dims
+from magneto._export.checking import check_tensor, summary
 from magneto._export.dims import Axis
 from magneto._export.forms import Leaf, mismatch
 from magneto._export.numbers import assume
@@ -59,9 +60,13 @@ class Checks:
         self._captured, self._rules, self._is_aten = captured, rules, is_aten
         self._paths = [leaf._replace(value=None) for leaf in leaves]
         self._symbols, self._conditions = survey.symbols, survey.conditions
-        self._floors, self._by_values = survey.floors, survey.by_values
+        self._floors = survey.floors
         self._names = {symbol: axis.name(leaves) for axis, symbol in self._symbols.items()}
-        self._formulas = {node: tracing.formulas_in(survey.values[node]) for node in relied_on}
+        self._formulas = {
+            node: tracing.formulas_in(survey.values[node])
+            for node in relied_on
+            if node not in survey.by_values and node.target is not assume
+        }
         self._expected = [
             self._expect(index, leaf.value, survey.inputs[index])
             for index, leaf in enumerate(leaves)
@@ -115,9 +120,9 @@ class Checks:
                 _check_tensor(leaf, expected)
             elif Axis(index, None) in self._rules:
                 if type(leaf.value) not in (int, torch.SymInt):
-                    raise mismatch(leaf.path, "an int", _summary(leaf.value))
-            elif _summary(leaf.value) != repr(expected):
-                raise mismatch(leaf.path, f"{expected!r}, as in the capture", _summary(leaf.value))
+                    raise mismatch(leaf.path, "an int", summary(leaf.value))
+            elif summary(leaf.value) != repr(expected):
+                raise mismatch(leaf.path, f"{expected!r}, as in the capture", summary(leaf.value))
         for (a, b), is_same in self._identities.items():
             if (values[a] is values[b]) != is_same:
                 options = f"the very tensor {leaves[a].path}", "another tensor"
@@ -151,11 +156,7 @@ class Checks:
             with Fakes().running() as fakes:
                 state = {name: fakes.like(t) for name, t in tensors_of(self._captured).items()}
                 trial = _Trial(self._captured, {}, self._paths, state)
-                trial.formulas, trial.known, trial.by_values = (
-                    self._formulas,
-                    known,
-                    self._by_values,
-                )
+                trial.formulas, trial.known = self._formulas, known
                 trial.prove([self._fake(fakes, at, known) for at in range(len(self._paths))])
         except ExportError:
             raise self._refusal(known, *(broken or (None, trial.line))) from None
@@ -186,13 +187,12 @@ class Checks:
 class _Trial(FakeRun):
     formulas: dict[fx.Node, list[Any]]
     known: dict[Any, int]
-    by_values: set[fx.Node]
     line: Line | None = None
 
     def run_node(self, node: fx.Node) -> Any:
         self.line = node.meta.get("line") or self.line
         result = super().run_node(node)
-        if node in self.formulas and node not in self.by_values and node.target is not assume:
+        if node in self.formulas:
             expected = [tracing.value_of(each, self.known) for each in self.formulas[node]]
             if expected != tracing.formulas_in(result):
                 raise ExportError("A size is not what tracing found.")
@@ -201,19 +201,9 @@ class _Trial(FakeRun):
 
 def _check_tensor(leaf: Leaf, expected: _Tensor) -> None:
     tensor, layout = leaf.value, expected.layout
-    if not isinstance(tensor, torch.Tensor):
-        raise mismatch(leaf.path, "a tensor", _summary(tensor))
-    if tensor.dtype is not layout.dtype:
-        raise mismatch(f"{leaf.path}.dtype", str(layout.dtype), str(tensor.dtype))
+    check_tensor(leaf, layout.dtype, len(expected.shape))
     if tensor.device != layout.device and layout.device.type != "meta":
         raise mismatch(f"{leaf.path}.device", str(layout.device), str(tensor.device))
-    if tensor.ndim != len(expected.shape):
-        rank = f"{len(expected.shape)} dimensions"
-        raise mismatch(leaf.path, rank, f"the shape {tuple(tensor.shape)}")
     for dim, size in enumerate(expected.shape):
         if size is not None and tensor.shape[dim] != size:
             raise mismatch(f"{leaf.path}.shape[{dim}]", str(size), str(tensor.shape[dim]))
-
-
-def _summary(value: Any) -> str:
-    return "a tensor" if isinstance(value, torch.Tensor) else repr(value)

@@ -19,7 +19,10 @@ class Call:
     """The form of the example, by which later calls are taken apart too. It keeps no tensor."""
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        parameters = _parameters(function, args, kwargs)
+        parameters: list[inspect.Parameter] = []
+        if signature := signature_of(function):
+            signature.bind(*args, **kwargs)  # raises if it does not take them
+            parameters += signature.parameters.values()
         slots = [each.name for each in parameters if each.kind in _POSITIONAL]
         rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
         extra = [f"{rest}_{index}" for index in range(len(args) - len(slots))]
@@ -56,15 +59,9 @@ class Call:
         return inspect.Signature([inspect.Parameter(name, _POSITIONAL[1]) for name in names])
 
 
-def _parameters(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[inspect.Parameter]:
-    """Raises if they do not take the arguments."""
+def signature_of(function: Any) -> inspect.Signature | None:
     try:
-        signature = inspect.signature(
-            function.forward if isinstance(function, torch.nn.Module) else function
-        )
+        is_module = isinstance(function, torch.nn.Module)
+        return inspect.signature(function.forward if is_module else function)
     except (TypeError, ValueError):  # a builtin
-        return []
-    signature.bind(*args, **kwargs)
-    return list(signature.parameters.values())
+        return None

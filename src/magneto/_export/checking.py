@@ -48,12 +48,12 @@ class InputChecks:
     def check(self, leaves: Sequence[Leaf]) -> None:
         for index, (leaf, expected) in enumerate(zip(leaves, self._expected, strict=True)):
             if type(expected) is _Tensor:
-                _check_tensor(leaf, expected)
+                check_tensor(leaf, *expected)
             elif Axis(index, None) in self._rules:
                 if type(leaf.value) is not int:
-                    raise mismatch(leaf.path, "an int", _summary(leaf.value))
-            elif _summary(leaf.value) != _summary(expected):
-                raise mismatch(leaf.path, f"{expected!r}, as in the export", _summary(leaf.value))
+                    raise mismatch(leaf.path, "an int", summary(leaf.value))
+            elif summary(leaf.value) != summary(expected):
+                raise mismatch(leaf.path, f"{expected!r}, as in the export", summary(leaf.value))
         values = [leaf.value for leaf in leaves]
         if problem := dims.violation(self._rules, leaves):
             raise mismatch(*problem)
@@ -91,17 +91,17 @@ class InputChecks:
         return Axis(leaf, dim).name(self._paths)
 
 
-def _check_tensor(leaf: Leaf, expected: _Tensor) -> None:
+def check_tensor(leaf: Leaf, dtype: torch.dtype, rank: int) -> None:
     value = leaf.value
     if not isinstance(value, torch.Tensor):
-        raise mismatch(leaf.path, "a tensor", _summary(value))
-    if value.dtype is not expected.dtype:
-        raise mismatch(f"{leaf.path}.dtype", str(expected.dtype), str(value.dtype))
-    if value.ndim != expected.rank:
-        raise mismatch(leaf.path, f"{expected.rank} dimensions", f"the shape {tuple(value.shape)}")
+        raise mismatch(leaf.path, "a tensor", summary(value))
+    if value.dtype is not dtype:
+        raise mismatch(f"{leaf.path}.dtype", str(dtype), str(value.dtype))
+    if value.ndim != rank:
+        raise mismatch(leaf.path, f"{rank} dimensions", f"the shape {tuple(value.shape)}")
 
 
-def _summary(value: Any) -> str:
+def summary(value: Any) -> str:
     return "a tensor" if isinstance(value, torch.Tensor) else repr(value)
 
 

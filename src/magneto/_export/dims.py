@@ -16,6 +16,7 @@ from magneto._export.calls import Call
 from magneto._export.forms import Form, Kind, Leaf, join
 from magneto._torch import export_dims, export_state, tensors
 from magneto._torch.export_sizes import SMALLEST_TRACED
+from magneto._torch.storages import span
 
 
 class Demand(enum.Enum):
@@ -309,8 +310,7 @@ def _has_strides(tensor: torch.Tensor) -> bool:
 
 def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
     """From its first element to its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((last + 1 if tensor.numel() else 0,), (1,))
+    return tensor.detach().as_strided((span(tensor.shape, tensor.stride()),), (1,))
 
 
 def _laid_out_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:

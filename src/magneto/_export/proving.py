@@ -18,6 +18,7 @@ from magneto._export.running import Runner
 from magneto._export.translation import Captured
 from magneto._torch import export_floats, higher_order, small_sizes, tensors, transforms
 from magneto._torch import export_symbols as symbols
+from magneto._torch.compile_errors import headline
 
 _BY_VALUES_REMEDY = (
     "Keep the decision in tensors, with torch.where or torch.cond, or state what always holds "
@@ -124,8 +125,7 @@ class Prover(Runner):
         except ExportError:
             raise
         except Exception as error:
-            detail = str(error).strip().partition("\n")[0]
-            cause = f"torch cannot trace an operation ({type(error).__name__}: {detail})"
+            cause = f"torch cannot trace an operation ({type(error).__name__}: {headline(error)})"
             raise places.refusal(cause, line, "Rewrite it with other operations.") from error
         if isinstance(result, torch.SymInt | torch.SymFloat | int | float | torch.SymBool):
             earlier = (self._symbols.get(each, ()) for each in node.all_input_nodes)

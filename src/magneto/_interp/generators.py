@@ -104,10 +104,14 @@ def _resumer(state: GeneratorState, throwing: bool, value: Any) -> Any:
         if closing and not delegating and not is_protected(routine, pc):
             state.position, state.slots = FINISHED, ()
         else:
-            native = native_generator(Frame.unflatten(routine, pc, state.slots))
-            state.position, state.slots = NATIVE, (native,)
+            _make_native(state, position)
     native = state.slots[0] if state.position is NATIVE else rethrow.__self__
     return native.throw if throwing else native.send
+
+
+def _make_native(state: GeneratorState, position: Position) -> None:
+    native = native_generator(Frame.unflatten(position.routine, position.pc, state.slots))
+    state.position, state.slots = NATIVE, (native,)
 
 
 def _refuse(value: Any) -> None:
@@ -125,8 +129,7 @@ def attribute(generator: Any, name: str) -> Any:
     if isinstance(position, Position):
         if name == "gi_code":
             return position.routine.code
-        native = native_generator(Frame.unflatten(position.routine, position.pc, state.slots))
-        state.position, state.slots = NATIVE, (native,)
+        _make_native(state, position)
     elif position is FINISHED:
         generator.close()
     return getattr(state.slots[0] if state.position is NATIVE else generator, name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
 import torch
@@ -16,6 +16,7 @@ from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 
 from magneto._torch.fake_inputs import FakeScope
+from magneto._torch.patching import replaced
 
 # Raise it when a change in this package alters the code that the compilers generate.
 _CACHE_REVISION = 6
@@ -75,19 +76,13 @@ def aot_settings(cache_tag: str, cacheable: Mapping[str, str]) -> Iterator[None]
         yield
 
 
-@contextmanager
-def _nothing_donated() -> Iterator[None]:
+def _nothing_donated() -> AbstractContextManager[None]:
     """An early backward cannot know whether `retain_graph` will need the saved tensors again.
 
     Switching `donated_buffer` off is not enough: the backward reads that setting anew when it
     runs, and then refuses `retain_graph` unless the list of donations was made and is empty.
     """
-    original = graph_compile.collect_bw_donated_buffer_idxs
-    graph_compile.collect_bw_donated_buffer_idxs = lambda *args, **kwargs: []
-    try:
-        yield
-    finally:
-        graph_compile.collect_bw_donated_buffer_idxs = original
+    return replaced(graph_compile, "collect_bw_donated_buffer_idxs", lambda *args, **kwargs: [])
 
 
 @contextmanager

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,24 +10,22 @@ from torch._decomp import decompositions
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._higher_order_ops import effects
 
+from magneto._torch.patching import replaced
 
-@contextmanager
-def differentiable_lstm(trains: bool) -> Iterator[None]:
+
+def differentiable_lstm(trains: bool) -> AbstractContextManager[None]:
     """Torch picks oneDNN's layer whenever the input needs no gradient, though the weights may.
 
     A compiled forward runs with grad off, where that layer saves nothing for its backward.
     """
-    original = decompositions.select_one_layer_lstm_function
-    if trains:
-        decompositions.select_one_layer_lstm_function = lambda *args: decompositions.one_layer_lstm  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        decompositions.select_one_layer_lstm_function = original
+    if not trains:
+        return nullcontext()
+    return replaced(
+        decompositions, "select_one_layer_lstm_function", lambda *_: decompositions.one_layer_lstm
+    )
 
 
-@contextmanager
-def right_lstm_state() -> Iterator[None]:
+def right_lstm_state() -> AbstractContextManager[None]:
     """Torch 2.11 leaves an extra dimension on the final state, unless the batch has one row."""
     original: Any = decompositions.one_layer_lstm
 
@@ -36,11 +33,7 @@ def right_lstm_state() -> Iterator[None]:
         output, state = original(*args, **kwargs)
         return output, tuple(each.squeeze(0) if each.ndim == 3 else each for each in state)
 
-    decompositions.one_layer_lstm = layer
-    try:
-        yield
-    finally:
-        decompositions.one_layer_lstm = original
+    return replaced(decompositions, "one_layer_lstm", layer)
 
 
 def keep_linalg_errors() -> None:
@@ -50,13 +43,7 @@ def keep_linalg_errors() -> None:
         effects._register_effectful_op(check, effects._EffectType.ORDERED)
 
 
-@contextmanager
-def unwatched_first_run() -> Iterator[None]:
+def unwatched_first_run() -> AbstractContextManager[None]:
     """The mode that lints custom operators on a first run refuses every subclass of Tensor."""
-    watcher: Any = runtime_wrappers._FirstInvocationContext
-    original = watcher.__init__
-    watcher.__init__ = lambda self: setattr(self, "_is_first", False)
-    try:
-        yield
-    finally:
-        watcher.__init__ = original
+    watcher = runtime_wrappers._FirstInvocationContext
+    return replaced(watcher, "__init__", lambda self: setattr(self, "_is_first", False))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -38,17 +37,3 @@ def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
     torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
-
-
-def compiled_backward_node(outputs: Sequence[Any]) -> Any:
-    """The autograd node that AOTAutograd made for a call, found from the call's own results.
-
-    `outputs` must hold no input and no view of one: those lead to the nodes of earlier calls.
-    """
-    for output in outputs:
-        node = getattr(output, "grad_fn", None)
-        while node is not None:
-            if node.name() == "CompiledFunctionBackward":
-                return node
-            node = node.next_functions[0][0] if node.next_functions else None
-    return None

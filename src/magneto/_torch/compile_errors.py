@@ -36,18 +36,18 @@ def asks_for_values(error: BaseException) -> bool:
     )
     return any(
         isinstance(cause, kinds)
-        or any(text in _headline(cause) for text in _VALUE_ERROR_TEXTS)
-        or _SYMBOL_MIXUP.search(_headline(cause))
+        or any(text in headline(cause) for text in _VALUE_ERROR_TEXTS)
+        or _SYMBOL_MIXUP.search(headline(cause))
         for cause in _causes(error)
     )
 
 
 def returns_stale_view(error: BaseException) -> bool:
     """A piece from `unbind` or `split` whose base was written. Eager objects only to its use."""
-    return any("returns multiple views" in _headline(cause) for cause in _causes(error))
+    return any("returns multiple views" in headline(cause) for cause in _causes(error))
 
 
-def _headline(error: BaseException) -> str:
+def headline(error: BaseException) -> str:
     # Later lines quote graphs and the user's source.
     return str(error).strip().partition("\n")[0]
 

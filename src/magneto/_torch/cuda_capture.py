@@ -12,6 +12,7 @@ import torch
 from torch import _C
 
 from magneto._torch import ambient, cuda_driver
+from magneto._torch.compile_errors import headline
 from magneto._torch.cuda_exclusion import others_may_be_using_torch, release_with, undisturbed
 
 _RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
@@ -190,8 +191,7 @@ def run_in_own_modes(work: Work) -> None:
         work()
     except Exception as error:
         error.__traceback__ = None  # its frames hold the intermediates, and any open inference mode
-        detail = str(error).strip().partition("\n")[0]
-        raise CaptureFailed(f"{type(error).__name__}: {detail}") from None
+        raise CaptureFailed(f"{type(error).__name__}: {headline(error)}") from None
     finally:
         ambient.set_autocast_details(autocast)
         ambient.restore(modes)

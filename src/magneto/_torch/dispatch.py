@@ -15,7 +15,7 @@ from magneto._torch import distributed, transforms
 from magneto._torch.tensors import storage_id
 
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
-_ITEM = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
+ITEM = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.item.default)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -140,7 +140,7 @@ class Probe(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op in _ITEM and (self._indexing or not self.ran):
+        if op in ITEM and (self._indexing or not self.ran):
             # Before any other operator, it is the parser of the arguments that asks.
             if any(args[0] is operand for operand in self._operands):
                 self.numbers += (args[0],)
@@ -166,10 +166,10 @@ class Probe(TorchDispatchMode):
                 for tensor in _tensors(args)
             )
         if not facts.written:
-            if op._opname in _UNDECLARED_WRITES and args[5]:
-                self._note_writes(_tensors(args[3:5]))
+            if op._opname in _UNDECLARED_WRITES:
+                self._note_writes(written_by(op, args, kwargs))
             return op(*args, **kwargs)
-        targets = _tensors(args[i] if i < len(args) else kwargs.get(n) for i, n in facts.written)
+        targets = written_by(op, args, kwargs)
         shapes = [target.shape for target in targets]
         was_dense = op._opname == "resize_" and args[0].is_contiguous() and not kwargs
         self._note_writes([*targets, *_inner_tensors(targets)])
@@ -206,6 +206,16 @@ def _storage_of(tensor: torch.Tensor) -> int:
     return storage_id(tensor) if has_storage else id(tensor)
 
 
+def is_composite(op: Any) -> bool:
+    return op.namespace == "aten" and _facts(op).composite
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    declared = (args[i] if i < len(args) else kwargs.get(n) for i, n in _facts(op).written)
+    statistics = args[3:5] if op._opname in _UNDECLARED_WRITES and args[5] else ()
+    return _tensors((*declared, *statistics))
+
+
 def _dropout_of(op: Any, args: Any, kwargs: Any) -> Any:
     """Attention is tagged as random, and draws nothing when this is 0."""
     for index, argument in enumerate(op._schema.arguments):
@@ -233,7 +243,7 @@ is_wrapper_subclass = is_traceable_wrapper_subclass
 
 
 def is_operator(obj: Any) -> bool:
-    return issubclass(type(obj), (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return issubclass(type(obj), OPERATOR_TYPES)
 
 
 def is_builtin_operator(op: Any) -> bool:

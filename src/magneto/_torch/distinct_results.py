@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import fx
 
+from magneto._torch.patching import replaced
 from magneto._torch.storages import storage_id
 
 
-@contextmanager
-def keeping_results_apart() -> Iterator[None]:
+def keeping_results_apart() -> AbstractContextManager[None]:
     from torch._inductor.fx_passes import post_grad
 
     original = post_grad.remove_noop_ops
@@ -24,11 +23,7 @@ def keeping_results_apart() -> Iterator[None]:
         _copy_merged(graph, before)
         return outcome
 
-    post_grad.remove_noop_ops = remove_noop_ops
-    try:
-        yield
-    finally:
-        post_grad.remove_noop_ops = original
+    return replaced(post_grad, "remove_noop_ops", remove_noop_ops)
 
 
 def _results(graph: fx.Graph) -> list[fx.Node]:

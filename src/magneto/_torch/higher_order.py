@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch._higher_order_ops.cond import cond_op as cond
 from torch._higher_order_ops.while_loop import while_loop_op as while_loop
 from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from magneto._torch.patching import replaced
 
 __all__ = ["cond", "tree_flatten", "tree_unflatten", "while_loop"]
 
@@ -52,8 +54,7 @@ def float_in(carrier: torch.Tensor) -> Any:
     return number_in(carrier)
 
 
-@contextmanager
-def contiguous_gradients() -> Iterator[None]:
+def contiguous_gradients() -> AbstractContextManager[None]:
     """A compiler wants one layout from both arms of a backward `cond`, and torch gives it any."""
     module: Any = sys.modules[type(cond).__module__]
     original = module.create_bw_fn
@@ -62,11 +63,7 @@ def contiguous_gradients() -> Iterator[None]:
         backward = original(*args, **kwargs)
         return lambda *operands: [_laid_out(each) for each in backward(*operands)]
 
-    module.create_bw_fn = create
-    try:
-        yield
-    finally:
-        module.create_bw_fn = original
+    return replaced(module, "create_bw_fn", create)
 
 
 def _laid_out(gradient: Any) -> Any:

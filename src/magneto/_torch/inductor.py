@@ -6,11 +6,13 @@ import difflib
 import os
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+
+from magneto._torch.patching import replaced
 
 _LONGEST_KERNEL_NAME = 100
 CUDA_GRAPHS = "triton.cudagraphs"
@@ -105,18 +107,14 @@ def compile_inductor(
     return without_dynamo_wrapper(compiled)
 
 
-@contextmanager
-def _short_kernel_names() -> Iterator[None]:
+def _short_kernel_names() -> AbstractContextManager[None]:
     """Triton cuts a long name short in its files. Only Triton can then launch the kernel."""
     from torch._inductor.codegen import triton
 
-    generator: Any = triton
-    original = generator.get_fused_kernel_name
-    generator.get_fused_kernel_name = lambda *args: original(*args)[:_LONGEST_KERNEL_NAME]
-    try:
-        yield
-    finally:
-        generator.get_fused_kernel_name = original
+    original = vars(triton)["get_fused_kernel_name"]
+    return replaced(
+        triton, "get_fused_kernel_name", lambda *args: original(*args)[:_LONGEST_KERNEL_NAME]
+    )
 
 
 def _compile_in_draw_order(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -7,9 +7,10 @@ iteration, skip the work that remains, and throw it again after the parallel reg
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
+
+from magneto._torch.patching import replaced
 
 _THROWS = re.compile(r"TORCH_CHECK\(|\bthrow\b")
 _OPEN_REGION = "{ std::atomic<bool> region_failed{false}; std::exception_ptr region_error;"
@@ -20,8 +21,7 @@ _CLOSE_WORK = (
 )
 
 
-@contextmanager
-def errors_leave_parallel_regions() -> Iterator[None]:
+def errors_leave_parallel_regions() -> AbstractContextManager[None]:
     from torch._inductor.codegen.cpp import KernelGroup
 
     original = KernelGroup.codegen_group
@@ -29,11 +29,7 @@ def errors_leave_parallel_regions() -> Iterator[None]:
     def codegen_group(*args: Any, **kwargs: Any) -> str:
         return catch_in_parallel_regions(original(*args, **kwargs))
 
-    KernelGroup.codegen_group = codegen_group  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        KernelGroup.codegen_group = original  # type: ignore[method-assign]
+    return replaced(KernelGroup, "codegen_group", codegen_group)
 
 
 def catch_in_parallel_regions(source: str) -> str:

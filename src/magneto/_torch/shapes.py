@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import operator
 import warnings
@@ -19,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unb
 from torch.utils._sympy import functions
 
 from magneto._torch import ambient, transforms
+from magneto._torch.patching import quiet_fakes
 
 OPERATORS: dict[Any, Callable[..., Any]] = {
     sympy.Add: operator.add,
@@ -88,19 +88,15 @@ class Inference:
         """Operations in here see only shapes. They may fail, and do so quietly."""
         now = ambient.Ambient(*ambient.current())
         plain = now._replace(grad=False, inference=False, autocast=())
-        log = logging.getLogger("torch._subclasses.fake_tensor")
-        was_disabled, log.disabled = log.disabled, True
-        try:
-            with (
-                ambient.for_compiling(plain),
-                transforms.suspended(),
-                self._mode,
-                enable_python_dispatcher(),  # many kernels in C++ fix the sizes that they are given
-                warnings.catch_warnings(action="ignore"),
-            ):
-                yield
-        finally:
-            log.disabled = was_disabled
+        with (
+            quiet_fakes(),
+            ambient.for_compiling(plain),
+            transforms.suspended(),
+            self._mode,
+            enable_python_dispatcher(),  # many kernels in C++ fix the sizes that they are given
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
 
     def conditions(self) -> list[Any]:
         """Under which the inference holds."""

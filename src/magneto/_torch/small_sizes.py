@@ -5,7 +5,6 @@ It takes `x[:2]` to have two rows, for one. So each operation is tried again on 
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from magneto._torch.export_symbols import bounds, expression
+from magneto._torch.patching import quiet_fakes
 
 
 class _Tensor:
@@ -68,27 +68,22 @@ def floors(operations: Sequence[Operation], sizes: Sequence[Any]) -> dict[Any, t
     trials[:0] = [(low - 1, {symbol: low - 1}) for symbol, low in lows.items() if low > 2]
     trials += [(1, dict.fromkeys(hints, 1))] * (len(hints) > 1)
     found: dict[Any, tuple[int, int]] = {}
-    log = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), FakeTensorMode():
-            seen = set()
-            for index, operation in enumerate(operations):
-                if (key := repr(operation[:3])) in seen:
-                    continue
-                seen.add(key)
-                own = (
-                    {s for each in operation.symbols for s in env.replace(each).free_symbols}
-                    if env
-                    else set()
-                )
-                for value, small in trials:
-                    open_ = [s for s in own.intersection(small) if found.get(s, (0,))[0] <= value]
-                    is_new = len(small) == 1 or len(open_) == len(own) > 1
-                    if open_ and is_new and not _agrees(operation, env, hints | small):
-                        found |= dict.fromkeys(open_, (value + 1, index))
-    finally:
-        log.disabled = was_disabled
+    with quiet_fakes(), _disable_current_modes(), torch._C.DisableTorchFunction(), FakeTensorMode():
+        seen = set()
+        for index, operation in enumerate(operations):
+            if (key := repr(operation[:3])) in seen:
+                continue
+            seen.add(key)
+            own = (
+                {s for each in operation.symbols for s in env.replace(each).free_symbols}
+                if env
+                else set()
+            )
+            for value, small in trials:
+                open_ = [s for s in own.intersection(small) if found.get(s, (0,))[0] <= value]
+                is_new = len(small) == 1 or len(open_) == len(own) > 1
+                if open_ and is_new and not _agrees(operation, env, hints | small):
+                    found |= dict.fromkeys(open_, (value + 1, index))
     # sympy would take `>= 1` for granted, which serves as well: any assumption rules out 0.
     return {symbol: (symbol >= least, index) for symbol, (least, index) in found.items()}
 

@@ -7,7 +7,6 @@ is otherwise a plain tensor, so that views, autograd and the recorder treat it l
 from __future__ import annotations
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +19,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from magneto._torch.dispatch import _ITEM, _UNDECLARED_WRITES, _facts, _tensors
+from magneto._torch.dispatch import ITEM, is_composite, written_by
+from magneto._torch.patching import quiet_fakes
 from magneto._torch.tensors import storage_id
 
 _FILLED_ELEMENTS = 1024  # Python reads no values from a larger tensor
@@ -95,17 +95,17 @@ class StandIns(TorchDispatchMode):
             return op(*args, **kwargs)
         if not isinstance(op, torch._ops.OpOverload):
             raise NotImplementedError(f"{op} has no stand-in")
-        if op.namespace == "aten" and _facts(op).composite:  # it comes whole in inference mode
+        if is_composite(op):  # it comes whole in inference mode
             _C._push_on_torch_dispatch_stack(self)
             try:
                 return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
             finally:
                 _C._pop_torch_dispatch_stack(None)
-        if not self._may_write_anywhere and not all(map(self.owns, _targets_of(op, args, kwargs))):
+        if not self._may_write_anywhere and not all(map(self.owns, written_by(op, args, kwargs))):
             raise OutsideWrite
         if op is _LIFT:  # just made from Python's data
             self._adopt(args[0])
-        if op.is_view or torch.Tag.inplace_view in op.tags or op in _ITEM:
+        if op.is_view or torch.Tag.inplace_view in op.tags or op in ITEM:
             return op(*args, **kwargs)
         return self._imitate(op, args, kwargs)
 
@@ -137,19 +137,8 @@ class StandIns(TorchDispatchMode):
 
     @contextlib.contextmanager
     def _on_fakes(self) -> Iterator[None]:
-        log = logging.getLogger("torch._subclasses.fake_tensor")
-        was_disabled, log.disabled = log.disabled, True
-        try:
-            with self._fakes, self._env.ignore_fresh_unbacked_symbols():
-                yield
-        finally:
-            log.disabled = was_disabled
-
-
-def _targets_of(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    if op._opname in _UNDECLARED_WRITES and args[5]:
-        return _tensors(args[3:5])
-    return _tensors(args[i] if i < len(args) else kwargs.get(n) for i, n in _facts(op).written)
+        with quiet_fakes(), self._fakes, self._env.ignore_fresh_unbacked_symbols():
+            yield
 
 
 def _fake_like(real: torch.Tensor) -> torch.Tensor:

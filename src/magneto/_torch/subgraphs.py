@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch._guards import HopDispatchSetCache, TracingContext
 from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from magneto._torch.patching import replaced
 
 __all__ = ["invoke_subgraph"]
 
@@ -24,16 +26,14 @@ def on_fakes() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def compiling_subgraphs() -> Iterator[None]:
+def compiling_subgraphs() -> AbstractContextManager[None]:
     """Works round faults in how Inductor lowers a call, each of which gives wrong results."""
     from torch._inductor import ir
     from torch._inductor.virtualized import V
 
     # The operator keeps its traces by name, and one context may see several graphs.
     TracingContext.get().hop_dispatch_set_cache = HopDispatchSetCache()
-    operator: Any = ir.InvokeSubgraph
-    original = vars(operator)["create"]
+    original = vars(ir.InvokeSubgraph)["create"]
 
     def create(cls: type, *args: Any, **kwargs: Any) -> Any:
         results = original.__func__(cls, *args, **kwargs)
@@ -50,11 +50,7 @@ def compiling_subgraphs() -> Iterator[None]:
             V.graph.never_reuse_buffers.update(each.get_name() for each in buffers)
         return results
 
-    operator.create = classmethod(create)
-    try:
-        yield
-    finally:
-        operator.create = original
+    return replaced(ir.InvokeSubgraph, "create", classmethod(create))
 
 
 def is_plain_fake(value: Any) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from magneto._torch.autograd_state import compiled_backward_node
+from magneto._torch.autograd_nodes import compiled_edge_behind
 from magneto._torch.storages import copy_all, on_storage, storage_groups, storage_id, view_base
 
 
@@ -55,10 +55,10 @@ class _CopyPlan:
         for group in self._groups:
             for index, copy in zip(group, _copy_aliases([outputs[i] for i in group]), strict=True):
                 results[index] = copy
-        if self._differentiable:
-            node = compiled_backward_node([outputs[index] for index in self._differentiable])
-            if node is not None:
+        for index in self._differentiable:
+            if (node := compiled_edge_behind(outputs[index])[0]) is not None:
                 node.register_hook(_copy_gradients)
+                break
         return results
 
 
