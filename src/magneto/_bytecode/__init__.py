@@ -1,1 +1,1 @@
-"""Decodes each CPython version into one instruction set: the only home of version differences."""
+"""Decodes the bytecode of each CPython version into one instruction set."""

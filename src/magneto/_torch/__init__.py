@@ -1,1 +1,1 @@
-"""The adapter: every private name of torch that Magneto uses is reached through this package."""
+"""The adapter for the private names of torch, and for the faults of its compilers."""
