@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -49,16 +49,13 @@ def report(row: dict[str, Any]) -> None:
 
 
 def measure_each(
-    measure: Callable[[str, str], dict[str, float]],
-    kind: str,
-    known: Iterable[str],
-    usual: Iterable[str],
+    measure: Callable[[str, str], dict[str, float]], kind: str, known: Collection[str]
 ) -> None:
     """The command line of a script that runs `measure(name, device)` in a process for each name."""
     script = sys.modules[measure.__module__]
     parser = argparse.ArgumentParser(description=str(script.__doc__).splitlines()[0])
     option, choices = f"--{kind}s", f"of: {', '.join(known)}"
-    parser.add_argument(option, dest="names", default=",".join(usual), help=choices)
+    parser.add_argument(option, dest="names", default=",".join(known), help=choices)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()

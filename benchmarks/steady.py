@@ -58,4 +58,4 @@ def measure(model: str, device: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    measure_each(measure, "model", zoo.ZOO, usual=zoo.ZOO)
+    measure_each(measure, "model", zoo.ZOO)

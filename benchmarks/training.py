@@ -5,6 +5,7 @@
 
 `peak_mb` and `reserved_mb` are the most allocated and the most reserved at final speed. A CUDA
 graph's own memory shows only in the second. `first_peak_mb` is the most allocated until then.
+On a GPU, max-autotune takes many minutes to compile.
 """
 
 from __future__ import annotations
@@ -48,5 +49,4 @@ def measure(way: str, device: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    quick = [way for way in WAYS if "autotune" not in way]  # which takes many minutes
-    measure_each(measure, "way", WAYS, usual=quick)
+    measure_each(measure, "way", WAYS)
