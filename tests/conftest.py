@@ -20,6 +20,10 @@ os.environ["MAGNETO_BACKGROUND"] = "0"
 os.environ["MAGNETO_CACHE_DIR"] = tempfile.mkdtemp(prefix="magneto-tests-")
 os.environ.pop("MAGNETO_CACHE", None)
 atexit.register(shutil.rmtree, os.environ["MAGNETO_CACHE_DIR"], ignore_errors=True)
+# Nor is the folder for debug folders and scripts.
+os.environ["MAGNETO_DEBUG_DIR"] = tempfile.mkdtemp(prefix="magneto-tests-debug-")
+os.environ.pop("MAGNETO_REPRO", None)
+atexit.register(shutil.rmtree, os.environ["MAGNETO_DEBUG_DIR"], ignore_errors=True)
 
 pytest.register_assert_rewrite("support")
 

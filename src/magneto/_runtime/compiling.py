@@ -9,6 +9,7 @@ from typing import Protocol
 
 from magneto._backends import Backend, GraphInput, NeedsConcreteValues
 from magneto._backends.attempt import Compiled
+from magneto._runtime.faults import Blame
 from magneto._torch import ambient, distributed, tensors
 from magneto._trace.graph import Graph, Node
 from magneto._trace.segment import GraphTraits
@@ -118,7 +119,9 @@ def _hand_over_whole(
             if not constants:
                 replaying = _replaying(graph, traits, state, backend, examples)
             try:
-                return Tiers(Listing.of(graph, constants), examples, state, backend, replaying)
+                listing = Listing.of(graph, constants)
+                blame = Blame(partial(graph.to_fx, constants), state, backend)
+                return Tiers(listing, examples, state, backend, replaying, blame.failed)
             except NotPortable as reason:
                 log.info("A graph is compiled in this process: %s.", reason)
     with ambient.for_compiling(state):

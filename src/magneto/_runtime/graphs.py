@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from magneto._backends import Backend, GraphInput, NeedsConcreteValues
-from magneto._errors import report_fault
+from magneto._backends.inputs import with_examples
+from magneto._config import config
+from magneto._errors import MagnetoWarning
 from magneto._runtime import limits
 from magneto._runtime.compiling import Staged, hand_over
+from magneto._runtime.faults import UNCOMPILED, Blame
 from magneto._runtime.specialising import ChosenSizes
 from magneto._torch import ambient
 from magneto._trace.segment import GraphTraits, Segment
 from magneto._trace.source import GraphFailed
 
-_UNCOMPILED = "The graph runs uncompiled."
+if TYPE_CHECKING:
+    from magneto._debug.verifying import Verifier
 
 
 def _copy(tensor: torch.Tensor, to_host: bool) -> torch.Tensor:
@@ -79,7 +84,9 @@ class GraphRunner:
         nodes = segment.graph.all_nodes()
         self._opens_autocast = any(node.target is ambient.enter_autocast for node in nodes)
         self._compiled: Callable[..., Any]
-        self._backend_name: str | None = None  # None while the graph runs uncompiled
+        self._blame: Blame | None = None  # None while the graph runs uncompiled
+        self._described: list[dict[str, Any]] = []  # the fields of each GraphInput
+        self._verifier: Verifier | None = None
         self._has_run = False
         self._tiers: Staged | None = None
         self._chosen_sizes: ChosenSizes | None = None
@@ -88,12 +95,24 @@ class GraphRunner:
         self.on_refusal: list[Callable[[], None]] = []
         self.run: Callable[..., Any] = self._run_with_backup
 
-    def compile(self, backend: Backend, examples: Sequence[GraphInput], may_refuse: bool) -> None:
+    def compile(
+        self,
+        backend: Backend,
+        examples: Sequence[GraphInput],
+        may_refuse: bool,
+        verify: bool = False,
+    ) -> None:
         """If `may_refuse`, NeedsConcreteValues gets out. Any other failure costs only speed."""
         if self._traits.keeps_history:
             self._compiled = self._graph.to_fx().forward
             return
-        self._backend_name, described = backend.name, (self._graph, self._traits, self._ambient)
+        described = self._graph, self._traits, self._ambient
+        self._blame = blame = Blame(self._graph.to_fx, self._ambient, backend)
+        self._described = [vars(each) | {"example": None} for each in examples]
+        if verify:
+            from magneto._debug.verifying import Verifier
+
+            self._verifier = Verifier(*described, backend, _weakly(self._note_difference))
         if self._traits.specialize_on:
             self._chosen_sizes = ChosenSizes(*described, backend, examples)
         try:
@@ -101,7 +120,7 @@ class GraphRunner:
         except Exception as error:
             if may_refuse and isinstance(error, NeedsConcreteValues):
                 raise
-            report_fault(f"The backend {backend.name} failed", error, _UNCOMPILED)
+            blame.failed(f"The backend {backend.name} failed", error, UNCOMPILED, lambda: examples)
             return self._run_uncompiled(self._graph.to_fx().forward)
         self._climb(made, examples, may_refuse)
 
@@ -131,15 +150,25 @@ class GraphRunner:
         for notify in self.on_refusal:
             notify()
 
+    def _note_difference(self, difference: Any, words: str, snapshot: Any) -> None:
+        if blame := self._blame:  # another thread may have been first
+            self._run_uncompiled(self._graph.to_fx().forward)
+            blame.disagrees(difference, words, lambda: self._with(snapshot.values()), snapshot)
+
+    def _with(self, inputs: Sequence[Any]) -> list[GraphInput]:
+        return with_examples([GraphInput(**each) for each in self._described], inputs)
+
     def _use(self, compiled: Callable[..., Any], is_untried: bool) -> None:
         self._compiled = self._chosen_sizes.around(compiled) if self._chosen_sizes else compiled
+        if self._verifier:
+            self._compiled = self._verifier.around(self._compiled)
         self._has_run &= not is_untried
         self.run = self._run_with_backup
 
     def _run_uncompiled(self, plain: Callable[..., Any]) -> None:
         if self._tiers:
             self._tiers.stop()
-        self._backend_name = self._tiers = self._chosen_sizes = None
+        self._blame = self._tiers = self._chosen_sizes = self._verifier = None
         self._use(plain, is_untried=False)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -156,6 +185,8 @@ class GraphRunner:
         if not isinstance(error, Exception):
             self._leave_modes(error, backup)
             raise GraphFailed from error
+        if type(error) is MagnetoWarning:  # the verdict of `verify`, under MAGNETO_STRICT
+            raise error
         return self._recover(error, inputs, backup)
 
     def _run_with_backup(self, *inputs: Any) -> Any:
@@ -194,17 +225,22 @@ class GraphRunner:
             self._leave_modes(error, backup)
             raise GraphFailed from error
         self._undo(error, backup)
-        if self._backend_name is None:
+        if (blame := self._blame) is None:
             raise GraphFailed
+        snapshot = None
+        if config.repro and traits.written:
+            from magneto._debug.reproducing import snapshot_of
+
+            snapshot = snapshot_of(self._with(inputs))
         plain = self._graph.to_fx().forward
         try:
             outputs = plain(*inputs)
         except Exception as again:
             self._undo(again, backup)
             raise GraphFailed from None
-        name = self._backend_name
         self._run_uncompiled(plain)
-        report_fault(f"Code from the backend {name} failed", error, _UNCOMPILED)
+        what = f"Code from the backend {blame.backend.name} failed"
+        blame.failed(what, error, UNCOMPILED, partial(self._with, inputs), snapshot)
         return outputs
 
     def _undo(self, error: Exception, backup: _Backup) -> None:

@@ -257,7 +257,7 @@ def _publish(
             backend = (
                 resolve("eager") if program.settings.is_rehearsal else program.settings.backend
             )
-            runner.compile(backend, examples, may_refuse)
+            runner.compile(backend, examples, may_refuse, program.settings.verify)
         except NeedsConcreteValues:
             site.hints.concrete = True
             return None

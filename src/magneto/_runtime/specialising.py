@@ -11,9 +11,9 @@ import torch
 
 from magneto._backends import Backend, GraphInput
 from magneto._backends.attempt import Compiled
-from magneto._errors import report_fault
 from magneto._runtime import limits
 from magneto._runtime.compiling import hand_over
+from magneto._runtime.faults import Blame
 from magneto._torch import ambient
 from magneto._trace.graph import Graph
 from magneto._trace.segment import GraphTraits
@@ -45,14 +45,10 @@ class ChosenSizes:
         chosen, kernels = self._traits.specialize_on, self._kernels
         sizes = tuple((at, inputs[at]) for at, options in chosen if _is_chosen(inputs[at], options))
         if sizes not in kernels and len(kernels) <= limits.CHOSEN_SIZES:
-            try:
-                kernels[sizes] = self._compile(inputs, dict(sizes))
-            except Exception as error:
-                kernels[sizes], name = None, self._backend.name
-                report_fault(f"The backend {name} failed", error, "The general kernels run.")
+            kernels[sizes] = self._compile(inputs, dict(sizes))
         return (kernels.get(sizes) or self._general)(*inputs)
 
-    def _compile(self, inputs: Sequence[Any], sizes: dict[int, int]) -> Compiled:
+    def _compile(self, inputs: Sequence[Any], sizes: dict[int, int]) -> Compiled | None:
         kept = [position for position in range(len(inputs)) if position not in sizes]
         examples, layouts = [], []
         for position in kept:
@@ -63,9 +59,19 @@ class ChosenSizes:
             example = value.detach() if isinstance(value, torch.Tensor) else value
             examples.append(replace(self._described[position], example=example, dynamic_dims=free))
         constants = {self._graph.inputs[position]: size for position, size in sizes.items()}
-        made = hand_over(self._graph, self._traits, self._state, self._backend, examples, constants)
-        made.meanwhile = partial(self._run_general, sizes)
-        made.start(examples)
+        graph, state, backend = self._graph, self._state, self._backend
+        try:
+            made = hand_over(graph, self._traits, state, backend, examples, constants)
+            made.meanwhile = partial(self._run_general, sizes)
+            made.start(examples)
+        except Exception as error:
+            self._kernels[tuple(sizes.items())] = None  # also if the report raises
+            what, blame = (
+                f"The backend {backend.name} failed",
+                Blame(partial(graph.to_fx, constants), state, backend),
+            )
+            blame.failed(what, error, "The general kernels run.", lambda: examples)
+            return None
 
         def run(*values: Any) -> Any:
             if any(values[position].stride() != strides for position, strides in layouts):

@@ -20,7 +20,7 @@ from magneto._backends.inputs import GraphInput, with_examples
 from magneto._backends.isolation import compile_lock
 from magneto._backends.variants import MAX_VARIANTS, compile_variant, may_vary
 from magneto._config import config
-from magneto._errors import report_fault, warn_once
+from magneto._errors import warn_once
 from magneto._tiers import layouts, names, shelf
 from magneto._tiers.built import Built, Failure, Form
 from magneto._tiers.contest import Contest
@@ -31,6 +31,9 @@ from magneto._workers.pool import Outcome, Ticket, pool
 
 _UNCOMPILED = "The graph runs uncompiled."
 _QUICK_TO_LOAD = (Form.LEAN, Form.UNCOMPILED)
+
+# It takes what failed, the error, the consequence, and a source of inputs that can be run on.
+Report = Callable[[str, Exception, str, Callable[[], Sequence[GraphInput]]], None]
 
 log = logging.getLogger("magneto.tiers")
 unfinished: weakref.WeakKeyDictionary[Tiers, None] = weakref.WeakKeyDictionary()
@@ -72,7 +75,9 @@ class Tiers:
         state: ambient.Ambient,
         backend: Backend,
         replaying: Callable[[Compiled], Compiled] | None,
+        report: Report,
     ) -> None:
+        self._report = report
         self._listing, self._state, self._backend = listing, state, backend
         self._replaying = replaying or (lambda run: run)
         self._inputs = [replace(each, example=None) for each in inputs]
@@ -301,15 +306,19 @@ class Tiers:
         try:
             step(argument)
         except Exception as error:
-            is_first = not self._variants
+            is_first, job = not self._variants, self._job
+
+            def inputs() -> Sequence[GraphInput]:
+                return layouts.stand_ins(job.inputs, job.values) if job else argument
+
             self._give_up()
             if is_first and self.on_refusal and isinstance(error, NeedsConcreteValues):
                 self.on_refusal()
             elif is_first:
-                report_fault(f"The backend {self._backend.name} failed", error, _UNCOMPILED)
+                self._report(f"The backend {self._backend.name} failed", error, _UNCOMPILED, inputs)
             else:
                 what = "The backend failed to compile a graph for new sizes or numbers"
-                report_fault(what, error, "Such calls run the graph uncompiled.")
+                self._report(what, error, "Such calls run the graph uncompiled.", inputs)
 
     def _give_up(self) -> None:
         self._add(None, None)

@@ -1,0 +1,1 @@
+"""Verification, scripts that reproduce a backend's failure, and debug folders for our own."""
