@@ -1,5 +1,6 @@
 """`magneto run`, beside `python`."""
 
+import json
 import os
 import sys
 import zipfile
@@ -123,6 +124,38 @@ def test_the_program_and_its_children_are_served(tmp_path):
     assert (done.returncode, done.stdout) == (0, "parent 1 False\nchild 1 False\n"), done.stderr
 
 
+def test_the_report_and_the_trace_of_a_program_that_fails(tmp_path):
+    source = """
+    import subprocess, threading
+
+    def late():
+        threading.main_thread().join()
+        work("a thread")
+
+    os.chdir("elsewhere")
+    subprocess.run([sys.executable, "-c", "pass"])
+    threading.Thread(target=late).start()
+    sys.exit(5)
+    """
+    write(tmp_path / "elsewhere" / "main.py", COMPILES + source)
+    flags = "--report", "out.html", "--trace=out.json"
+    done = command("run", *flags, "elsewhere/main.py", folder=tmp_path, MAGNETO_CACHE="0")
+    assert (done.returncode, done.stdout) == (5, "a thread 1 False\n"), done.stderr
+    assert done.stderr.count("magneto: wrote") == 2
+    assert "wave" in (tmp_path / "out.html").read_text()
+    events = json.loads((tmp_path / "out.json").read_text())["traceEvents"]
+    assert any("wave" in event["name"] for event in events)
+
+
+@pytest.mark.parametrize("flag", ["--report", "--trace"])
+def test_a_file_that_cannot_be_written_stops_the_program_from_starting(tmp_path, flag):
+    write(tmp_path / "main.py", "import sys; print('torch' in sys.modules)")
+    done = command("run", flag, "absent/out", "main.py", folder=tmp_path)
+    assert_refused((done.returncode, done.stdout, done.stderr), 2, "absent/out")
+    assert command("run", flag, "out", "main.py", folder=tmp_path).stdout == "False\n"
+    assert (tmp_path / "out").stat().st_size
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_outside", [False, True])
 def test_two_ranks_under_torchrun(tmp_path, is_outside):
@@ -151,6 +184,8 @@ def test_two_ranks_under_torchrun(tmp_path, is_outside):
         ("run absent.py", "'absent.py': there is no such file"),
         ("run timeit", "write -m timeit"),
         ("run --fast here.py", "unrecognized arguments: --fast"),
+        ("run --report", "--report: expected one argument"),
+        ("run --report here.py", "needs a script"),
         ("run -m", "-m needs the name"),
         ("run -m absent.part", "'absent.part': there is no such module"),
         ("run -m .here", "no such module"),

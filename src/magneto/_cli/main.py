@@ -36,11 +36,13 @@ def _parser() -> _Parser:
     run = commands.add_parser(
         "run",
         help="run a program with torch.compile served by Magneto",
-        usage="magneto run [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="magneto run [--report FILE] [--trace FILE] (SCRIPT | -m MODULE) [ARGS ...]",
         description="Runs a program as `python` would, with torch.compile and Module.compile "
         "served by Magneto. Whatever follows the script or module is passed to it.",
     )
     run.add_argument("-m", metavar="MODULE", help="run a module, as `python -m` does")
+    run.add_argument("--report", metavar="FILE", help="write an HTML page on what was compiled")
+    run.add_argument("--trace", metavar="FILE", help="write the compiles as a trace for Perfetto")
 
     cache = commands.add_parser("cache", help="list, measure, clear, pack or load the disk cache")
     actions = cache.add_subparsers(dest="action", title="actions")
@@ -72,7 +74,7 @@ def _perform(arguments: list[str]) -> int:
     if options.command == "run":
         from magneto._cli.run import run
 
-        return run(program)
+        return run(program, options.report, options.trace)
     if options.command == "doctor":
         from magneto._cli.doctor import doctor
 
@@ -93,8 +95,7 @@ def main(arguments: list[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except CommandError as error:
-        print("magneto:", *str(error).splitlines(), file=sys.stderr)
-        return error.status
+        return error.show()
     except BrokenPipeError:  # `head` has seen enough; Python's last flush must not fail too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -6,6 +6,7 @@ So Python itself runs the program, and the Python processes that it starts are s
 from __future__ import annotations
 
 import importlib.util
+import json
 import os
 import signal
 import subprocess
@@ -15,15 +16,18 @@ from pathlib import Path
 
 import magneto
 from magneto._cli.errors import UsageError
+from magneto._cli.serving import FILES_VARIABLE
 
 _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 
 
-def run(program: list[str]) -> int:
+def run(program: list[str], report: str | None, trace: str | None) -> int:
     """`program` is what would follow `python`."""
     _check(program)
     command = [sys.executable, *_interpreter_flags(), *program]
     environment = os.environ | {"PYTHONPATH": _python_path()}
+    if (report, trace) != (None, None):
+        environment[FILES_VARIABLE] = json.dumps([report, trace])
     if os.name == "posix":
         os.execve(sys.executable, command, environment)
     signal.signal(signal.SIGINT, lambda *_: None)  # the child gets Ctrl-C as well

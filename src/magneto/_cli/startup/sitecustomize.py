@@ -32,6 +32,6 @@ if __name__ == "sitecustomize":
         _run_the_one_that_this_hides()
     finally:
         if sys.version_info >= (3, 11) and _has_this_magneto():
-            import magneto
+            from magneto._cli.serving import serve
 
-            magneto.install()
+            serve()
