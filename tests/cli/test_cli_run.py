@@ -28,7 +28,7 @@ LOOKS_AROUND = """
 """
 COMPILES = """
     import os, sys
-    os.environ["OMP_NUM_THREADS"] = "2"
+    assert "torch" not in sys.modules  # so variables that a script sets still count
     import torch
 
     @torch.compile(backend="eager")
@@ -114,13 +114,12 @@ def test_the_program_and_its_children_are_served(tmp_path):
     if __name__ == "__main__":
         import multiprocessing
 
-        assert torch.get_num_threads() == min(2, os.cpu_count())
         work("parent")
         child = multiprocessing.get_context("spawn").Process(target=work, args=["child"])
         child.start(), child.join()
     """
     script = write(tmp_path / "main.py", COMPILES + source)
-    done = command("run", script, folder=tmp_path, OMP_NUM_THREADS="1", MAGNETO_CACHE="0")
+    done = command("run", script, folder=tmp_path, MAGNETO_CACHE="0")
     assert (done.returncode, done.stdout) == (0, "parent 1 False\nchild 1 False\n"), done.stderr
 
 
@@ -165,13 +164,15 @@ def test_two_ranks_under_torchrun(tmp_path, is_outside):
     torch.distributed.destroy_process_group()
     """
     write(tmp_path / "main.py", COMPILES + source)
-    ours = ["-m", "magneto", "run"]
+    ours = ["-m", "magneto", "run", "--trace", "out.json"]
     torchs = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchs += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launch = ours + torchs if is_outside else torchs + ours
     done = python(*launch, "main.py", "--flag", folder=tmp_path, MAGNETO_CACHE="0")
     want = [f"rank {rank} ['--flag'] 1 False" for rank in range(2)]
     assert (done.returncode, sorted(done.stdout.splitlines())) == (0, want), done.stderr
+    written = sorted(path.name for path in tmp_path.glob("out*"))
+    assert written == (["out.json"] if is_outside else ["out.rank0.json", "out.rank1.json"])
 
 
 @pytest.mark.parametrize(
