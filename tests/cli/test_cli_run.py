@@ -146,6 +146,12 @@ def test_the_report_and_the_trace_of_a_program_that_fails(tmp_path):
     assert any("wave" in event["name"] for event in events)
 
 
+def test_an_interrupted_program_gets_its_report_and_keeps_its_status(tmp_path):
+    write(tmp_path / "main.py", "import signal\nsignal.raise_signal(signal.SIGINT)")
+    done = command("run", "--report", "out.html", "main.py", folder=tmp_path)
+    assert done.returncode == -2 and (tmp_path / "out.html").stat().st_size
+
+
 @pytest.mark.parametrize("flag", ["--report", "--trace"])
 def test_a_file_that_cannot_be_written_stops_the_program_from_starting(tmp_path, flag):
     write(tmp_path / "main.py", "import sys; print('torch' in sys.modules)")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 
 import magneto
 
@@ -13,8 +14,19 @@ FILES_VARIABLE = "_MAGNETO_RUN_FILES"  # the paths of the report and the trace, 
 
 def serve() -> None:
     magneto.install()
+    atexit.register(_keep_status_of_interrupt)
     if files := os.environ.pop(FILES_VARIABLE, None):  # a child must not write them too
         _collect_until_exit(files)
+
+
+def _keep_status_of_interrupt() -> None:
+    """CPython ends by SIGINT only if the last source text that it ran was interrupted.
+
+    Saving traces or a report runs some, as every new named tuple does, after the program's end.
+    """
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _collect_until_exit(files: str) -> None:
@@ -28,4 +40,4 @@ def _collect_until_exit(files: str) -> None:
         stack.enter_context(collecting(*json.loads(files)))
     except (OSError, ValueError) as error:
         os._exit(UsageError(error).show())  # Python takes a SystemExit during start-up for a crash
-    atexit.register(stack.close)  # first, so it runs after the program's threads and handlers
+    atexit.register(stack.close)  # early, so it runs after the program's threads and handlers
