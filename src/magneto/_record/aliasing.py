@@ -20,7 +20,7 @@ def guard_aliases(r: Recorder) -> None:
     _guard_distinct(r, [value.step for value in r.identities.values()])
     if r.has_address_like_key:
         for address, value in r.addresses.items():
-            r.guard(steps.EQUALS, r.read(address, steps.CALL, id, value.step).step, address)
+            r.guard_answer(address, id, value.step)
     for field in r.written_fields:
         _guard_distinct(r, [value.step for value in r.field_users[field]])
     for kind in {type(items.real) for items in r.sequences if items.written}:

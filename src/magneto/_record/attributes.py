@@ -11,14 +11,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from magneto._record import fields, lazy_imports, pure, sequences, stops, tables
-from magneto._record.facts import C_METHOD_TYPES, is_immutable_class
+from magneto._record.facts import is_immutable_class
 from magneto._record.polyfills import protocols
 from magneto._record.registry import GETTERS, SETTERS
 from magneto._record.stops import Stop
 from magneto._record.values import NONE, Bound, Constant, Input, Made, Result, Value
 from magneto._torch import ambient, modules
 from magneto._trace import effects, steps
-from magneto._trace.checks import field_index
+from magneto._trace.checks import C_METHOD_TYPES, field_index
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -65,7 +65,7 @@ def _special_getter(method: Value, obj: Value, name: str, *args: Value) -> _Gett
     """A call of a method that was found on the object's type, whatever way it binds."""
     if type(method.real) is types.FunctionType:
         return _Getter(method, [obj, *args])
-    rest = sequences.new_tuple(args), tables.new_namespace({})
+    rest = tables.packed(args, {})
     return _Getter(Constant(protocols.call_special), [obj, Constant(name), *rest])
 
 
@@ -337,7 +337,7 @@ def call_special(
         return None
     if type(method.real) is types.FunctionType or type(method.real) in C_METHOD_TYPES:
         return r.call(method, [obj, *args], kwargs or {})
-    rest = sequences.new_tuple(args), tables.new_namespace(kwargs or {})
+    rest = tables.packed(args, kwargs or {})
     return r.run(protocols.call_special, obj, Constant(name), *rest)
 
 
@@ -412,9 +412,8 @@ def _is_tuple(r: Recorder, value: Value | None) -> bool:
 
 
 def _assign_to_class(r: Recorder, cls: Value, name: str, value: Value | None) -> Value:
-    # Special names change the class's behaviour, and a `mappingproxy` would not see the write.
-    special = name.startswith("__") and name.endswith("__")
-    if value is None or special or is_immutable_class(cls.real) or types.MappingProxyType in r.memo:
+    special = name.startswith("__") and name.endswith("__")  # it changes the class's behaviour
+    if value is None or special or is_immutable_class(cls.real) or r.has_read_mappingproxy:
         raise Stop(stops.UNSUPPORTED, f"changing {cls.real.__name__}.{name}")
     r.effect(type.__setattr__, cls, Constant(name), value)
     r.class_writes.setdefault(name, {})[cls.real] = value

@@ -22,11 +22,6 @@ if TYPE_CHECKING:
 _DEEPEST = 8  # containers further down are kept as they are
 
 
-def are_constants(r: Recorder, operands: list[Value]) -> bool:
-    given = sequences.new_tuple(operands)
-    return pure.is_plain(given.real) and not any(map(r.is_varying, pure.leaves(r, given)))
-
-
 def call(r: Recorder, callee: Value, args: list[Value], kwargs: dict[str, Value]) -> Value:
     name = name_of(callee.real)
     given = _guard_arguments(r, name, [callee, *args, *kwargs.values()])
@@ -70,7 +65,7 @@ def _parts(r: Recorder, value: Value) -> Iterable[Value] | None:
     if kind is list or issubclass(kind, tuple):
         return sequences.values(r, value)  # type: ignore[no-any-return]
     if kind is dict:
-        return [part for entry in tables.entries(r, tables.model(r, value)) for part in entry]
+        return tables.keys_and_values(r, value)
     if type(value) is Made and checks.slot_names(kind) == ():  # all its state is in `__dict__`
         return [tables.attributes(r, value)] if kind.__dictoffset__ else []
     return None

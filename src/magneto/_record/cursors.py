@@ -7,16 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from magneto._bytecode.instructions import EXHAUSTED
 from magneto._record import aliasing, sequences, stops, tables
-from magneto._record.stops import Abandon, Stop
+from magneto._record.stops import Abandon, Stop, Unbuildable
 from magneto._record.values import Constant, Input, Made, Value
 from magneto._trace import checks, effects, steps
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
-
-
-class Unbuildable(RecursionError):
-    """No replay can make this iterator, so like one that nests too deep the segment is not kept."""
 
 
 class Cursor:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from types import FunctionType
 from typing import TYPE_CHECKING
 
 from magneto._interp import standins
 from magneto._interp.frames import Frame
 from magneto._record import fields, sequences
-from magneto._record.values import NONE, Constant, Made, Value
+from magneto._record.values import NONE, Constant, Made, Value, reals
 from magneto._trace import steps
 
 if TYPE_CHECKING:
@@ -37,7 +36,7 @@ def wrap(error: BaseException, known: Sequence[Value]) -> Made:
 
 def stop_iteration(r: Recorder, result: Value) -> Value:
     args = () if r.is_object(result, None) else (result,)
-    made = Made(StopIteration(*[arg.real for arg in args]), StopIteration, *args)
+    made = Made(StopIteration(*reals(args)), StopIteration, *args)
     return fields.given(made, args=sequences.new_tuple(args), value=result)
 
 
@@ -78,7 +77,7 @@ def set_context(r: Recorder, exception: Value, context: Value) -> None:
 def add_traceback(r: Recorder, exception: Value, frame: Frame[Value]) -> None:
     if place := standins.exact_place_of(frame.routine, frame.pc):
         inner = fields.read(r, exception, BaseException, "__traceback__") or NONE
-        namespace = fields.read(r, frame.function, FunctionType, "__globals__") or NONE
+        namespace = fields.of_function(r, frame.function, "__globals__")
         real = standins.add_frame(inner.real, place, namespace.real)
         entry = Made(real, standins.add_frame, inner, Constant(place), namespace)
         fields.write(r, exception, BaseException, "__traceback__", entry)

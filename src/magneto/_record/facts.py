@@ -81,6 +81,7 @@ class Facts:
         self.field_users: dict[tuple[type, str], list[Input]] = {}
         self.written_fields: set[tuple[type, str]] = set()
         self.class_writes: dict[str, dict[type, Value]] = {}
+        self.has_read_mappingproxy = False  # it may show a class, and would miss a write to that
         self._inherited: dict[tuple[int, str, type | None], Value | None] = {}
         self._weak: dict[int, Any] = {}
         self._asked: dict[Any, Any] = {}
@@ -95,6 +96,10 @@ class Facts:
 
     def guard(self, expression: str, *operands: Any) -> None:
         self.checks.append(Guard(expression, operands, True))
+
+    def guard_answer(self, answer: Any, function: Callable[..., Any], *operands: Any) -> None:
+        """Guards that the call gives something equal to `answer`."""
+        self.guard(steps.EQUALS, self.read(None, steps.CALL, function, *operands).step, answer)
 
     def effect(self, action: Any, *args: Value, result: Value | None = None) -> None:
         self.before_write(-1)

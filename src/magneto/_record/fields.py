@@ -56,6 +56,13 @@ def read(r: Recorder, obj: Value, owner: type, name: str) -> Value | None:
     return found
 
 
+def of_function(r: Recorder, function: Value, name: str) -> Value:
+    """A field that every function has, such as `__code__` or `__globals__`."""
+    found = read(r, function, types.FunctionType, name)
+    assert found is not None
+    return found
+
+
 def _is_literal(real: Any) -> bool:
     kind = type(real)
     return kind in LITERAL_TYPES or kind in SINGLETON_TYPES or (kind is tuple and not real)
@@ -68,18 +75,11 @@ def _read_outside(r: Recorder, obj: Value, owner: type, name: str, real: Any) ->
         if name == "__globals__":
             return r.read(real, steps.GLOBALS, operand, required=False)
         if name in _ANNOTATION_FIELDS:
-            return r.read(real, steps.CALL, _computed_field, operand, name)
+            return r.read(real, steps.CALL, checks.or_unreadable, getattr, operand, name)
         return r.read(real, steps.ATTRIBUTE, operand, steps.Name(name))
     found = r.read(real, steps.CALL, effects.read_field, r.constant_operand(owner), name, operand)
     r.guard(steps.IS if real is ABSENT else steps.IS_NOT, found.step, ABSENT)
     return None if real is ABSENT else found
-
-
-def _computed_field(obj: Any, name: str) -> Any:
-    try:
-        return getattr(obj, name)
-    except Exception as error:
-        raise LookupError from error  # which fails the guard
 
 
 def write(r: Recorder, obj: Value, owner: type, name: str, value: Value | None) -> None:

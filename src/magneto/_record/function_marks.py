@@ -17,16 +17,13 @@ from magneto._record import constant_calls, fields, functions, pure, skipping, s
 from magneto._record.registry import HANDLERS, handles
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import opaque
-from magneto._record.values import NONE, Constant, Result, Value
+from magneto._record.values import NONE, Arguments, Constant, Keywords, Result, Value
 from magneto._torch import dispatch, tensors
 from magneto._torch import function_marks as adapter
 from magneto._trace import steps
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
-
-Arguments = list[Value]
-Keywords = dict[str, Value]
 
 
 def call(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result | None:
@@ -94,9 +91,9 @@ def _substitute(
     substitute = r.read(real, steps.CALL, adapter.substitute_of, _operand(r, callee))
     substitute.step.label = real.__name__
     if r.frames[-1].routine.code is real.__code__:  # it falls back on the original
-        r.pin(_field(r, substitute, "__code__"))
+        r.pin(fields.of_function(r, substitute, "__code__"))
         return None
-    if may_fold and constant_calls.are_constants(r, [*args, *kwargs.values()]):
+    if may_fold and all(pure.is_constant(r, each) for each in (*args, *kwargs.values())):
         return constant_calls.call(r, callee, args, kwargs)
     return r.call(substitute, args, kwargs)
 
@@ -106,7 +103,7 @@ def call_wrapper(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) 
     if (wrapper := adapter.wrapper_of(callee.real)) is None:
         return None
     r.type_of(callee)
-    r.pin(_field(r, callee, "__code__"))
+    r.pin(fields.of_function(r, callee, "__code__"))
     function = _cell(r, callee, wrapper.function)
     if wrapper.kind is None or r.is_export:
         return r.call(function, args, kwargs)
@@ -141,7 +138,7 @@ def _skip(r: Recorder, function: Value, args: Arguments, kwargs: Keywords) -> Re
         return None
     if r.type_of(function) is FunctionType:
         # Its body would run later, with no frame under it to say that it is skipped.
-        if r.pin(_field(r, function, "__code__")).co_flags & inspect.CO_GENERATOR:
+        if r.pin(fields.of_function(r, function, "__code__")).co_flags & inspect.CO_GENERATOR:
             raise _disabled(name_of(function.real), None)
     r.has_skipped_frames = True
     return r.enter(Constant(_marks.call_skipped), [function, *args], kwargs)
@@ -153,10 +150,6 @@ def _disabled(name: str, reason: object) -> Stop:
 
 def _because(reason: object) -> str:
     return f" ({reason})" if type(reason) is str and reason else ""
-
-
-def _field(r: Recorder, function: Value, name: str) -> Value:
-    return fields.read(r, function, FunctionType, name) or NONE
 
 
 def _cell(r: Recorder, function: Value, name: str) -> Value:

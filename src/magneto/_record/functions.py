@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable
-from types import CellType, FunctionType
+from types import CellType
 from typing import TYPE_CHECKING, Any
 
 from magneto._bytecode.decode import decode
@@ -17,6 +17,7 @@ from magneto._intrinsics import call_region
 from magneto._record import attributes, fields, function_marks, sequences, stops, tables
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import operations
+from magneto._record.tensors.operands import NotAnOperand
 from magneto._record.values import Constant, Handler, Input, Result, Value
 from magneto._torch import dispatch, marks, modules, tensors, transforms
 from magneto._torch.function_marks import WRAPPER_NAMES
@@ -58,7 +59,7 @@ def call_function(
     real = callee.real
     if (handler := _CLOSURE_HANDLERS.get(id(real.__code__))) and type(callee) is Input:
         r.type_of(callee)
-        r.pin(_field(r, callee, "__code__"))
+        r.pin(fields.of_function(r, callee, "__code__"))
         if found := handler(r, callee, args, kwargs):
             return found
     if real.__code__.co_name in WRAPPER_NAMES:
@@ -66,7 +67,7 @@ def call_function(
             return marked
     if real.__code__.co_qualname.startswith(modules.DYNAMO_WRAPPERS):
         r.type_of(callee)
-        r.pin(_field(r, callee, "__code__"))
+        r.pin(fields.of_function(r, callee, "__code__"))
         if original := fields.read(r, cells_of(r, callee)[0], CellType, "cell_contents"):
             return r.call(original, args, kwargs)
     if marks.is_region_call(real):
@@ -76,7 +77,7 @@ def call_function(
         r.pin(callee)
         try:
             return operations.call_function(r, real, args, kwargs)
-        except operations.NotAnOperand:
+        except NotAnOperand:
             pass  # its own code may know what to do with the argument
     return enter(r, callee, args, kwargs)
 
@@ -106,8 +107,8 @@ def enter(
         if type(function) is Constant:
             raise Stop(stops.RAISES, "a call with these arguments")
         for name in ("__qualname__", "__defaults__", "__kwdefaults__"):
-            r.type_of(_field(r, function, name))
-        if (shown := _field(r, function, "__qualname__")).step is not None:
+            r.type_of(fields.of_function(r, function, name))
+        if (shown := fields.of_function(r, function, "__qualname__")).step is not None:
             r.pin(shown)
         r.fail(function.real, *args, **kwargs)
     if count := len(routine.code.co_freevars):
@@ -135,25 +136,19 @@ def _routine_of(r: Recorder, function: Value) -> tuple[Value, Routine]:
             or type(real.__globals__) is not dict
         ):
             raise Stop(stops.UNKNOWN_CALL, name_of(real))
-        function.content = decode(r.pin(_field(r, function, "__code__")))
+        function.content = decode(r.pin(fields.of_function(r, function, "__code__")))
     return function, function.content
 
 
-def _field(r: Recorder, function: Value, name: str) -> Value:
-    found = fields.read(r, function, FunctionType, name)
-    assert found is not None
-    return found
-
-
 def _default(r: Recorder, function: Value, from_end: int) -> Value:
-    defaults = _field(r, function, "__defaults__")
+    defaults = fields.of_function(r, function, "__defaults__")
     if r.is_object(defaults, None):
         return NULL  # type: ignore[no-any-return]
     return sequences.item(r, defaults, -from_end) or NULL
 
 
 def _keyword_default(r: Recorder, function: Value, name: str) -> Value:
-    defaults = _field(r, function, "__kwdefaults__")
+    defaults = fields.of_function(r, function, "__kwdefaults__")
     if r.is_object(defaults, None):
         return NULL  # type: ignore[no-any-return]
     if type(defaults) is Constant:
@@ -162,7 +157,7 @@ def _keyword_default(r: Recorder, function: Value, name: str) -> Value:
 
 
 def cells_of(r: Recorder, function: Value) -> list[Value]:
-    closure = _field(r, function, "__closure__")
+    closure = fields.of_function(r, function, "__closure__")
     if type(closure) is not Input:
         return sequences.values(r, closure)  # type: ignore[no-any-return]
     if closure.content is None:

@@ -114,7 +114,7 @@ def resume(r: Recorder, generator: Value, sent: Value = NONE, thrown: Value = NU
 
 def flat_state(generator: Value) -> tuple[Any, list[Value]]:
     frame = generator.content.frame
-    return snapshots.freeze(frame, frame.pc) if isinstance(frame, Frame) else (frame, [])
+    return snapshots.freeze(frame) if isinstance(frame, Frame) else (frame, [])
 
 
 def touched(r: Recorder) -> list[Value]:

@@ -26,6 +26,8 @@ from magneto._record.values import (
     Late,
     Made,
     Value,
+    named_reals,
+    reals,
 )
 from magneto._trace import checks, steps
 
@@ -83,7 +85,7 @@ def leaves(r: Recorder, value: Value) -> Iterator[Value]:
     if kind in SEQUENCE_TYPES:
         parts = sequences.values(r, value)
     elif kind in _TABLE_TYPES:
-        parts = [part for entry in tables.entries(r, tables.model(r, value)) for part in entry]
+        parts = tables.keys_and_values(r, value)
     elif kind is slice:
         parts = slice_parts(r, value)
     else:
@@ -91,6 +93,11 @@ def leaves(r: Recorder, value: Value) -> Iterator[Value]:
         return
     for part in parts:
         yield from leaves(r, part)
+
+
+def is_constant(r: Recorder, value: Value) -> bool:
+    """Whether it is plain data of which nothing is expected to vary."""
+    return is_plain(value.real) and not any(map(r.is_varying, leaves(r, value)))
 
 
 def literal(r: Recorder, value: Value) -> Any:
@@ -121,7 +128,7 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
     ):
         raise Stop(stops.TENSOR_VALUE, f"an operand of {name_of(function)}")
     try:
-        real = function(*[arg.real for arg in args], **{k: v.real for k, v in kwargs.items()})
+        real = function(*reals(args), **named_reals(kwargs))
     except Exception as error:
         for leaf in unfixed:
             r.pin(leaf)
@@ -170,7 +177,7 @@ def _is_total(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
     if function is format or (function in _FORMATTERS and kinds[0] is str):
         return always_formats(r, function, args, {})
     if function in domains.DIVISIONS:
-        return numeric and _is_settled(r, args[1]) and args[1].real != 0
+        return numeric and not r.is_varying(args[1]) and args[1].real != 0
     if function in (max, min):
         return numeric and len(set(kinds)) == 1
     if function is float:
@@ -178,14 +185,10 @@ def _is_total(r: Recorder, function: Any, args: Sequence[Value]) -> bool:
     if function is int:
         return kinds in ([int], [bool])
     if function is round:
-        return numeric and len(args) == 2 and _is_settled(r, args[1])
+        return numeric and len(args) == 2 and not r.is_varying(args[1])
     if function in (operator.mul, operator.imul):
         return numeric
     return function in _TOTAL
-
-
-def _is_settled(r: Recorder, value: Value) -> bool:
-    return not r.is_varying(value)
 
 
 def always_formats(
@@ -193,7 +196,7 @@ def always_formats(
 ) -> bool:
     """Tries the values that a conversion such as `%d`, `%c` or `{0[1]}` can fail for."""
     template = args[1:] if function is format else args[:1]
-    if not all(_is_settled(r, each) for each in template):
+    if any(map(r.is_varying, template)):
         return False
 
     def worst(leaf: Value) -> Value:
@@ -240,7 +243,7 @@ def frozen(r: Recorder, value: Value, leaf: Any = None) -> Value:
         parts = [frozen(r, part, leaf) for part in sequences.values(r, value)]
         return sequences.new_tuple(parts) if kind is tuple else sequences.new_list(parts)
     if kind is dict:
-        entries = tables.entries(r, tables.model(r, value))
+        entries = tables.entries_of(r, value)
         return tables.new_dict(r, [(key, frozen(r, item, leaf)) for key, item in entries])
     if kind is set:
         return fresh(r, set(literal(r, value)), set)

@@ -24,14 +24,15 @@ from magneto._record import (
     tables,
 )
 from magneto._record.budget import Budget
-from magneto._record.facts import C_METHOD_TYPES, Facts
+from magneto._record.facts import Facts
 from magneto._record.polyfills import protocols
 from magneto._record.registry import CALLABLE_TYPES, HANDLERS
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors.builder import GraphBuilder
 from magneto._record.tensors.modes import Modes
-from magneto._record.values import Constant, Handler, Input, Result, Value
+from magneto._record.values import Constant, Handler, Input, Result, Value, named_reals, reals
 from magneto._trace import steps
+from magneto._trace.checks import C_METHOD_TYPES
 from magneto._trace.hints import Hints
 
 # These must be called straight from the program's frame.
@@ -57,6 +58,7 @@ class Recorder(Facts):
         self.attribute_finders: dict[int, Any] = {}  # by the id of a class that has been guarded
         self.memo: dict[Any, Any] = {}  # for handlers, under keys of their own
         self.mark_kinds: dict[tuple[int, bool], tuple[str | None, Any]] = {}
+        self._saved_generators: set[steps.Step] = set()
         self._native_operations = hints.lessons.native_operations
 
     # Operations
@@ -83,7 +85,7 @@ class Recorder(Facts):
             if cause := self._native_operations.get((frame.routine, frame.pc)):
                 raise stops.taught(cause)
         if self.dropped_generators and id(callee.real) not in _FRAME_READERS:
-            rest = sequences.new_tuple(args), tables.new_namespace(kwargs)
+            rest = tables.packed(args, kwargs)
             dropped = self.dropped_generators.pop(0)
             return self.run(protocols.close_then_call, dropped, callee, *rest)
         real = callee.real
@@ -143,6 +145,13 @@ class Recorder(Facts):
         """A lasting object that may change, such as `sys.modules`, as a value from outside."""
         return self.own(self.read(obj, steps.TRUE, obj, required=False))
 
+    def save_for_undo(self, generator: steps.Step, get_state: Any, set_state: Any) -> None:
+        """Call it before a draw, so that a replay whose graph raises can rewind the generator."""
+        if generator not in self._saved_generators:
+            self._saved_generators.add(generator)
+            self.draws.append(saved := steps.Step(steps.CALL, (get_state, generator)))
+            self.undo.insert(0, steps.Step(steps.CALL, (set_state, generator, saved), True))
+
     def for_real(self) -> AbstractContextManager[None]:
         """For native code, whose tensor operations must run even while others only seem to."""
         stand_ins = self.transaction and self.transaction.stand_ins
@@ -155,7 +164,7 @@ class Recorder(Facts):
     def fail(self, function: Any, /, *args: Value, **kwargs: Value) -> NoReturn:
         """Raises the real error of a call that the guards imply fails before it does anything."""
         try:
-            function(*[arg.real for arg in args], **{k: v.real for k, v in kwargs.items()})
+            function(*reals(args), **named_reals(kwargs))
         except Exception as error:
             raised = self.raises(error, *args)
         else:

@@ -16,8 +16,8 @@ from magneto._record import aliasing, generators, handlers, snapshots, spans, st
 from magneto._record.escape import Builder
 from magneto._record.reading_places import PlacedChecks, Places
 from magneto._record.recorder import Recorder
-from magneto._record.stops import Abandon, Leaving, Reason, Stop
-from magneto._record.values import Value
+from magneto._record.stops import Abandon, Leaving, Reason, Stop, Unbuildable
+from magneto._record.values import Value, named_reals
 from magneto._torch import tensors
 from magneto._trace import steps
 from magneto._trace.hints import Hints
@@ -141,7 +141,7 @@ class _Session:
         result: Any = NULL,
     ) -> Recording:
         r, keywords = self._r, keywords or {}
-        frozen = [snapshots.freeze(frame, frame.pc) for frame in r.frames]
+        frozen = [snapshots.freeze(frame) for frame in r.frames]
         frames = tuple(snapshots.real_slots(slots) for _, slots in frozen)
         outcome: Any
         if leave is Leave.HAND_BACK:
@@ -152,12 +152,12 @@ class _Session:
             outcome = frames, _already_run, (result,), {}
         else:
             args = tuple(value.real for value in values[1:])
-            outcome = frames, values[0].real, args, {k: v.real for k, v in keywords.items()}
+            outcome = frames, values[0].real, args, named_reals(keywords)
         recording = Recording(leave, outcome, tuple(position for position, _ in frozen), reason)
         try:
             self._write_segment(recording, [slots for _, slots in frozen], values, keywords)
-        except RecursionError:
-            pass  # what escapes is nested too deep to rebuild
+        except (Unbuildable, RecursionError):  # the latter if what escapes is nested too deep
+            pass
         except Abandon as abandon:
             recording.error, recording.reason = abandon.error, recording.reason or abandon.reason
         except Exception as fault:

@@ -11,7 +11,7 @@ from magneto._bytecode.instructions import NULL
 from magneto._interp.standins import call_from, place_of
 from magneto._record import aliasing, stops
 from magneto._record.stops import Abandon, Stop, Thrown, name_of
-from magneto._record.values import Value, reals
+from magneto._record.values import Value, named_reals, reals
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def run_now(r: Recorder, function: Any, args: list[Value], kwargs: dict[str, Value]) -> Any:
     located = ((place_of(frame.routine, frame.pc), frame.function.real) for frame in r.frames)
     places = [(place, function.__globals__) for place, function in located if place]
-    keywords = {name: value.real for name, value in kwargs.items()}
+    keywords = named_reals(kwargs)
     result: Any = NULL
     try:
         with r.modes.as_the_program_has_them(), r.for_real():

@@ -12,10 +12,9 @@ from magneto._bytecode.instructions import NULL
 from magneto._bytecode.liveness import live_after
 from magneto._interp.frames import FIRST_LOCAL, Frame, Position
 from magneto._interp.standins import place_of
-from magneto._record import skipping
-from magneto._record.sequences import Items, new_tuple
-from magneto._record.tables import Table
-from magneto._record.values import LITERAL_TYPES, NONE, Constant, Input, Made, Value
+from magneto._record import holdings, skipping
+from magneto._record.sequences import new_tuple
+from magneto._record.values import LITERAL_TYPES, NONE, Constant, Input, Value
 from magneto._trace import checks, steps
 
 if TYPE_CHECKING:
@@ -24,12 +23,12 @@ if TYPE_CHECKING:
 _ENDING_UNNOTICED = frozenset({*LITERAL_TYPES, type(None), type, torch.Tensor, torch.nn.Parameter})
 
 
-def freeze(frame: Frame[Value], pc: int) -> tuple[Position, list[Value]]:
+def freeze(frame: Frame[Value]) -> tuple[Position, list[Value]]:
     """A dead local is dropped if it would have to be built, or be an output of the graph.
 
     What is from outside costs nothing to keep, and the program may count on its staying alive.
     """
-    slots, live = frame.flatten(), live_after(frame.routine, pc)
+    slots, live = frame.flatten(), live_after(frame.routine, frame.pc)
     dead = set()
     for index in range(len(frame.locals)):
         if index not in live:
@@ -42,27 +41,15 @@ def freeze(frame: Frame[Value], pc: int) -> tuple[Position, list[Value]]:
 
 def _kept_alive_by(dead: Value) -> Value:
     """A tuple of the objects within whose end the program could notice, or None."""
-    kept: list[Value] = []
-    seen, pending = {dead}, [dead]
-    while pending:
-        value = pending.pop()
-        kind, content = type(value.real), value.content
-        if type(value) is Input:
-            if kind not in _ENDING_UNNOTICED:
-                kept.append(value)
-        elif kind is types.GeneratorType and content.has_cleanup():
-            kept.append(value)
-        elif isinstance(value, Made):
-            parts = [*value.args, value.attributes, *(value.fields or {}).values()]
-            if type(content) is Items:
-                parts += content.values
-            elif type(content) is Table:
-                parts += [*content.keys.values(), *content.values.values()]
-            for part in parts:
-                if part is not None and part not in seen:
-                    seen.add(part)
-                    pending.append(part)
+    kept = list(filter(_may_end_noticeably, holdings.reachable([dead])))
     return new_tuple(kept) if kept else NONE
+
+
+def _may_end_noticeably(value: Value) -> bool:
+    kind = type(value.real)
+    if type(value) is Input:
+        return kind not in _ENDING_UNNOTICED
+    return kind is types.GeneratorType and value.content.has_cleanup()
 
 
 def real_slots(slots: Sequence[Value]) -> tuple[Any, ...]:

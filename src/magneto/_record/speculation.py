@@ -130,9 +130,7 @@ def _generators_since(r: Recorder, start: int) -> list[Value]:
 
 def _inside(name: str, inner: Stop) -> Stop:
     cause = f"inside {name}, {inner.reason.cause.format(inner.detail)}"
-    stop = Stop(inner.reason._replace(cause="{}", inspects_stack=True), cause)
-    stop.place = inner.place
-    return stop
+    return Stop(inner.reason._replace(cause="{}", inspects_stack=True), cause, place=inner.place)
 
 
 @contextlib.contextmanager
@@ -168,9 +166,7 @@ def call(r: Recorder, function: Value, args: list[Value]) -> nested.Returned:
     except nested.Failed as failed:
         if not isinstance(failed.error, OutsideWrite):
             raise
-        stop = Stop(stops.SUBGRAPH_WRITE, "")
-        stop.place = failed.place
-        raise stop from None
+        raise Stop(stops.SUBGRAPH_WRITE, "", place=failed.place) from None
 
 
 class _Modes:

@@ -190,9 +190,10 @@ class Thrown(NamedTuple):
 class Stop(Exception):
     """The current operation has to run natively. Unless `result` is given, it has not yet run."""
 
-    place: Place | None = None  # to blame, if that is inside the operation
-
-    def __init__(self, reason: Reason, detail: str, result: Any = NULL) -> None:
+    def __init__(
+        self, reason: Reason, detail: str, result: Any = NULL, *, place: Place | None = None
+    ) -> None:
+        self.place = place  # to blame, if that is inside the operation
         self.reason = reason
         self.detail = detail
         self.result = result
@@ -204,6 +205,10 @@ class Leaving(Exception):
     def __init__(self, reason: Reason, detail: str) -> None:
         self.reason = reason
         self.detail = detail
+
+
+class Unbuildable(Exception):
+    """No replay can make an object that outlives the segment, so the segment is not kept."""
 
 
 class Abandon(Exception):

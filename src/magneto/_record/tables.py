@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from magneto._record import limits, sequences, set_order, stops
-from magneto._record.facts import C_METHOD_TYPES, NotAtEntry
+from magneto._record.facts import NotAtEntry
 from magneto._record.polyfills import protocols
 from magneto._record.stops import Stop
 from magneto._record.values import (
@@ -24,9 +24,12 @@ from magneto._record.values import (
     Input,
     Made,
     Value,
+    named_reals,
     now,
+    reals,
 )
 from magneto._trace import checks, effects, steps
+from magneto._trace.checks import C_METHOD_TYPES
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
@@ -88,9 +91,14 @@ def new_table(real: Any, maker: Any, *args: Value) -> Made:
 
 
 def new_namespace(entries: dict[str, Value]) -> Made:
-    made = new_table({name: value.real for name, value in entries.items()}, dict)
+    made = new_table(named_reals(entries), dict)
     made.content.values.update(entries)
     return made
+
+
+def packed(args: Iterable[Value], kwargs: dict[str, Value]) -> tuple[Value, Value]:
+    """A call's arguments as a tuple and a dict, for a polyfill to pass on."""
+    return sequences.new_tuple(args), new_namespace(kwargs)
 
 
 def new_dict(r: Recorder, pairs: Iterable[tuple[Value, Value]]) -> Made:
@@ -254,6 +262,14 @@ def entries(r: Recorder, table: Table) -> list[tuple[Value, Value]]:
     return [(key, value_at(r, table, key)) for key in keys(r, table)]
 
 
+def entries_of(r: Recorder, container: Value) -> list[tuple[Value, Value]]:
+    return entries(r, model(r, container))
+
+
+def keys_and_values(r: Recorder, container: Value) -> list[Value]:
+    return [part for entry in entries_of(r, container) for part in entry]
+
+
 def value_at(r: Recorder, table: Table, key: Value) -> Value:
     """For a key that `keys` gave."""
     found = table.values.get(key.real)
@@ -339,7 +355,7 @@ def change(r: Recorder, table: Table, real_key: Any, method: Any, *args: Value) 
         table.written.add(real_key)
         plain_store = method is dict.__setitem__ and type(table.real) is dict
         r.effect(steps.SET_ITEM if plain_store else method, Input(table.real, table.step), *args)
-    method(table.real, *[arg.real for arg in args])
+    method(table.real, *reals(args))
 
 
 def call_with_custom_key(

@@ -153,6 +153,8 @@ if TYPE_CHECKING:
 else:
     Result = Any
 Handler = Callable[..., Result]
+Arguments = list[Value]
+Keywords = dict[str, Value]
 
 NONE = Constant(None)
 TRUE = Constant(True)
@@ -166,3 +168,7 @@ def boolean(flag: Any) -> Constant:
 
 def reals(values: Any) -> list[Any]:
     return [value.real for value in values]
+
+
+def named_reals(values: Keywords) -> dict[str, Any]:
+    return {name: value.real for name, value in values.items()}

@@ -14,6 +14,7 @@ from magneto._export.branches import forking, results
 from magneto._interp.machine import Machine, Moved
 from magneto._interp.standins import is_hidden
 from magneto._record.tensors import assumptions, inputs, operations, sizes
+from magneto._record.tensors.operands import is_known
 from magneto._record.values import NUMBER_TYPES, Constant, Late, Value, boolean
 from magneto._torch import tensors
 from magneto._trace.graph import BY_VALUES, FIXED, FUNCTION
@@ -67,7 +68,7 @@ def _is_unknown(r: ExportRecorder, value: Value) -> bool:
         return type(value.real) in NUMBER_TYPES
     if type(value.real) not in operations.PLAIN_TENSORS or value.real.numel() != 1:
         return False
-    return value.real.is_meta or not operations.is_known(r, value)
+    return value.real.is_meta or not is_known(r, value)
 
 
 def _is_what_the_frame_awaits(r: ExportRecorder) -> bool:

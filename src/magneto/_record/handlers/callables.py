@@ -11,7 +11,7 @@ import types
 from typing import Any
 
 from magneto._record import attributes, fields, pure, sequences, stops
-from magneto._record.facts import C_METHOD_TYPES, is_immutable_class, unbound_method
+from magneto._record.facts import is_immutable_class
 from magneto._record.handlers import classes, exceptions, objects, type_expressions
 from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
@@ -23,17 +23,17 @@ from magneto._record.values import (
     NONE,
     NOT_IMPLEMENTED,
     SINGLETON_TYPES,
+    Arguments,
     Bound,
     Constant,
+    Keywords,
     Made,
     Result,
     Value,
 )
 from magneto._torch import tensors
 from magneto._trace import checks, steps
-
-Arguments = list[Value]
-Keywords = dict[str, Value]
+from magneto._trace.checks import C_METHOD_TYPES, unbound_method
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod", "matmul")
 _BITWISE = ("lshift", "rshift", "and", "or", "xor")

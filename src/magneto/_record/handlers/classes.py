@@ -16,7 +16,7 @@ from magneto._record.registry import handles
 from magneto._record.stops import Stop
 from magneto._record.values import FALSE, TRUE, Constant, Made, Result, Value, boolean
 from magneto._torch.tensors import FunctionBase
-from magneto._trace import checks, steps
+from magneto._trace import checks
 
 _ABSTRACT = 1 << 20
 
@@ -145,7 +145,7 @@ def _instantiate(r: Recorder, cls: Value, /, *args: Value, **kwargs: Value) -> R
     by_c = r.type_of(new) is types.BuiltinFunctionType
     if by_c and not can_allocate(new.real):
         raise Stop(stops.UNKNOWN_CALL, cls.real.__name__)
-    given = sequences.new_tuple(args), tables.new_namespace(kwargs)
+    given = tables.packed(args, kwargs)
     if new.real is not object.__new__:
         return r.run(protocols.construct, cls, *given)
     if init.real is object.__init__:
@@ -191,8 +191,6 @@ def _allocate(r: Recorder, cls: Value, base: Any = object) -> Made:
 
 @handles(checks.slot_names)
 def _slot_names(r: Recorder, cls: Value, /) -> Value:
-    found = r.read(
-        checks.slot_names(r.pin(cls)), steps.CALL, checks.slot_names, r.entry_operand(cls)
-    )
-    r.guard(steps.EQUALS, found.step, found.real)
-    return Constant(found.real)
+    names = checks.slot_names(r.pin(cls))
+    r.guard_answer(names, checks.slot_names, r.entry_operand(cls))
+    return Constant(names)

@@ -8,17 +8,15 @@ import warnings
 from typing import Any
 
 from magneto._interp.standins import call_from, place_of
-from magneto._record import pure, sequences, stops, tables
-from magneto._record.handlers.conversions import printable
-from magneto._record.handlers.primitives import namespace
+from magneto._record import fields, pure, sequences, stops, tables
+from magneto._record.handlers.formatting import printable
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop, Thrown, name_of
-from magneto._record.values import NONE, Constant, Input, Value, reals
+from magneto._record.values import NONE, Constant, Input, Keywords, Value, reals
 from magneto._trace import checks, steps
 from magneto._trace.origins import is_stream
 
-Keywords = dict[str, Value]
 # The guards would ask a logger before the segment's own stores to these.
 _LOGGER_STATE = frozenset({"level", "disabled", "parent", "_disable"})
 _WARN_PARAMETERS = ("category", "stacklevel", "source")
@@ -35,7 +33,7 @@ def defer(
     """Calls it now, and again on replay with the copies, as if from the innermost frames."""
     located = [(place, f.function) for f in r.frames if (place := place_of(f.routine, f.pc))]
     callers = sequences.new_tuple(
-        sequences.new_tuple((Constant(place), namespace(r, function)))
+        sequences.new_tuple((Constant(place), fields.of_function(r, function, "__globals__")))
         for place, function in (located[-depth:] if depth else ())
     )
     handled = r.handled_exception() or NONE

@@ -170,6 +170,6 @@ def _behind_proxy(r: Recorder, proxy: Value, /) -> Value:
         return proxy.args[0]
     if r.class_writes:
         raise Stop(stops.UNSUPPORTED, "reading a mappingproxy after a class has changed")
-    r.memo[types.MappingProxyType] = True
+    r.has_read_mappingproxy = True
     r.type_of(proxy)
     return r.read(checks.proxied(proxy.real), steps.CALL, checks.proxied, proxy.step)

@@ -41,10 +41,7 @@ def _draw(
     if type(real) is list and len(real) > limits.DRAWN_ITEMS:
         generator.real.setstate(state)
         raise Stop(stops.UNKNOWN_CALL, "a random choice of so many items")
-    if step not in r.memo:
-        r.memo[step] = saved = Step(steps.CALL, (random.Random.getstate, step))
-        r.draws.append(saved)
-        r.undo.insert(0, Step(steps.CALL, (random.Random.setstate, step, saved), True))
+    r.save_for_undo(step, random.Random.getstate, random.Random.setstate)
     operands = [arg.step if isinstance(arg, Value) else arg for arg in args]
     call = (function, step, *operands, *keywords.values())
     r.draws.append(draw := Step(steps.CALL, call, True, tuple(keywords)))

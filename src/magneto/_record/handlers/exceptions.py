@@ -11,7 +11,7 @@ from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
-from magneto._record.values import NONE, Constant, Made, Result, Value, reals
+from magneto._record.values import NONE, Constant, Made, Result, Value, named_reals, reals
 
 # These take their arguments apart, or turn into a subclass.
 _PARSING = (OSError, SyntaxError, UnicodeError)
@@ -48,7 +48,7 @@ def initialise(r: Recorder, method: Any, args: list[Value], kwargs: dict[str, Va
     if issubclass(owner, _PARSING):
         pure.literal(r, arguments)
     try:
-        method(*reals(args), **{name: value.real for name, value in kwargs.items()})
+        method(*reals(args), **named_reals(kwargs))
     except TypeError as error:
         raise r.raises(error) from None
     if len(exception.real.args) != len(given):

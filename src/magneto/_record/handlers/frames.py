@@ -16,7 +16,6 @@ from magneto._bytecode.instructions import NULL, Routine
 from magneto._interp.frames import Frame
 from magneto._record import fields, pure, stops, tables
 from magneto._record.handlers import listing
-from magneto._record.handlers.primitives import namespace
 from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
@@ -34,7 +33,7 @@ def _vars(r: Recorder, obj: Value | None = None, /) -> Result:
 
 @handles(globals)
 def _globals(r: Recorder, /) -> Value:
-    return namespace(r, r.frames[-1].function)
+    return fields.of_function(r, r.frames[-1].function, "__globals__")
 
 
 @handles(locals)

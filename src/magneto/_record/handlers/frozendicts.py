@@ -34,7 +34,7 @@ def _freeze(entries: dict[Any, Any], /) -> Any:
 
 
 def _record_freeze(r: Recorder, entries: Value, /) -> Result:
-    pairs = map(sequences.new_tuple, tables.entries(r, tables.model(r, entries)))
+    pairs = map(sequences.new_tuple, tables.entries_of(r, entries))
     made = Made(FROZENDICT(entries.real), FROZENDICT, sequences.new_tuple(pairs))
     made.content = entries
     return made

@@ -13,11 +13,18 @@ from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import calls_instances_of, handles
 from magneto._record.stops import Stop, name_of
-from magneto._record.values import NONE, Constant, Made, Result, Value, reals
+from magneto._record.values import (
+    NONE,
+    Arguments,
+    Constant,
+    Keywords,
+    Made,
+    Result,
+    Value,
+    named_reals,
+    reals,
+)
 from magneto._trace import checks, effects, steps
-
-Arguments = list[Value]
-Keywords = dict[str, Value]
 
 
 @handles(functools.partial)
@@ -31,7 +38,7 @@ def _partial(r: Recorder, function: Value, /, *args: Value, **kwargs: Value) -> 
         if own is None or tables.is_empty(r, own):
             function, earlier, named = _partial_parts(r, function)
             args, kwargs = (*earlier, *args), {**named, **kwargs}
-    parts = function, sequences.new_tuple(args), tables.new_namespace(kwargs)
+    parts = function, *tables.packed(args, kwargs)
     made = Made(effects.new_partial(*reals(parts)), effects.new_partial, *parts)
     return fields.given(made, func=parts[0], args=parts[1], keywords=parts[2])
 
@@ -41,7 +48,7 @@ def _partial_parts(r: Recorder, partial: Value) -> tuple[Value, Arguments, Keywo
         fields.read(r, partial, functools.partial, name) or NONE
         for name in ("func", "args", "keywords")
     )
-    entries = tables.entries(r, tables.model(r, keywords))
+    entries = tables.entries_of(r, keywords)
     return function, sequences.values(r, args), {key.real: value for key, value in entries}
 
 
@@ -73,7 +80,8 @@ for _cls in (operator.itemgetter, operator.attrgetter):
 def _getter(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result:
     if kwargs or len(args) != 1:
         raise Stop(stops.RAISES, name_of(callee.real))
-    polyfill = getattr(protocols, f"apply_{type(callee.real).__name__}")
+    by_item = type(callee.real) is operator.itemgetter
+    polyfill = protocols.apply_itemgetter if by_item else protocols.apply_attrgetter
     return r.run(polyfill, args[0], sequences.new_tuple(fields.made_from(r, callee)))
 
 
@@ -106,7 +114,7 @@ def _cached(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Va
     except (NotAtEntry, tables.CustomKey):
         name = name_of(callee.real.__wrapped__)
         raise Stop(stops.UNKNOWN_CALL, f"{name}, with a new object,") from None
-    keywords = {name: value.real for name, value in kwargs.items()}
+    keywords = named_reals(kwargs)
     if callee.real.cache_parameters()["maxsize"] == 0:
         raise Stop(stops.UNKNOWN_CALL, name_of(callee.real.__wrapped__))
     try:

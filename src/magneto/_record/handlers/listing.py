@@ -12,7 +12,7 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import handles, replaces
 from magneto._record.stops import Stop
 from magneto._record.values import Value
-from magneto._trace import checks, steps
+from magneto._trace import checks
 
 
 def sorted_names(obj: Any) -> list[Any]:
@@ -28,8 +28,7 @@ def _class_names(r: Recorder, cls: Value, /) -> Value:
     if r.class_writes or is_hooked:
         raise Stop(stops.UNKNOWN_CALL, "dir")
     names = type.__dir__(cls.real)
-    found = r.read(names, steps.CALL, type.__dir__, r.constant_operand(cls.real))
-    r.guard(steps.EQUALS, found.step, list(names))
+    r.guard_answer(list(names), type.__dir__, r.constant_operand(cls.real))
     return pure.fresh(r, names, dir)
 
 

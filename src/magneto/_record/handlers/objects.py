@@ -70,7 +70,7 @@ def _class_of(r: Recorder, obj: Value) -> Value:
 def _class_namespace(r: Recorder, cls: Value) -> Value:
     if r.class_writes:
         raise Stop(stops.UNSUPPORTED, "reading a class's __dict__ after a class has changed")
-    r.memo[types.MappingProxyType] = True
+    r.has_read_mappingproxy = True
     real = checks.namespace_of(cls.real)
     return r.read(real, steps.CALL, checks.namespace_of, r.constant_operand(cls.real))
 

@@ -54,17 +54,11 @@ def _build_string(r: Recorder, /, *parts: Value) -> Value:
     return r.compute(primitives.build_string, *parts)
 
 
-def namespace(r: Recorder, function: Value, name: str = "__globals__") -> Value:
-    found = fields.read(r, function, FunctionType, name)
-    assert found is not None
-    return found
-
-
 @handles(primitives.load_global)
 def _load_global(r: Recorder, function: Value, name: Value, /) -> Value:
     if (found := _known_global(function, name.real)) is not None:
         return found
-    scope = namespace(r, function)
+    scope = fields.of_function(r, function, "__globals__")
     if type(scope) is Constant:
         return Constant(primitives.load_global(function.real, name.real))
     key = r.pin(name)
@@ -73,7 +67,7 @@ def _load_global(r: Recorder, function: Value, name: Value, /) -> Value:
     function.scopes = function.scopes or (own,)
     if found := tables.find_name(r, own, key):
         return found
-    shared = tables.model(r, namespace(r, function, "__builtins__"))
+    shared = tables.model(r, fields.of_function(r, function, "__builtins__"))
     function.scopes = own, shared
     return tables.find_name(r, shared, key) or r.fail(primitives.load_global, function, name)
 
@@ -90,7 +84,7 @@ def _known_global(function: Value, name: str) -> Value | None:
 
 @handles(primitives.store_global)
 def _store_global(r: Recorder, value: Value, function: Value, name: Value, /) -> Value:
-    tables.store(r, tables.model(r, namespace(r, function)), name, value)
+    tables.store(r, tables.model(r, fields.of_function(r, function, "__globals__")), name, value)
     return NONE
 
 
@@ -125,7 +119,7 @@ def _call_with(r: Recorder, callee: Value, args: Value, kwargs: Value = NONE, /)
         return r.run(protocols.call_with_iterable, callee, args, kwargs)
     named: dict[str, Value] = {}
     if not r.is_object(kwargs, None):
-        entries = tables.entries(r, tables.model(r, kwargs))
+        entries = tables.entries_of(r, kwargs)
         if not all(type(key.real) is str for key, _ in entries):
             raise Stop(stops.UNSUPPORTED, "a keyword that is not a string")
         named = {key.real: value for key, value in entries}
@@ -146,7 +140,7 @@ def _merge_keywords(r: Recorder, target: Value, mapping: Value, callee: Value, /
 def _merge(r: Recorder, target: Value, mapping: Value, may_repeat: bool) -> Value | None:
     if r.type_of(mapping) is not dict:
         return None
-    table, entries = tables.model(r, target), tables.entries(r, tables.model(r, mapping))
+    table, entries = tables.model(r, target), tables.entries_of(r, mapping)
     for key, _ in entries:
         if type(key.real) is not str or (not may_repeat and tables.find(r, table, key)):
             return None
@@ -160,7 +154,9 @@ def _make_function(r: Recorder, /, *parts: Value) -> Value:
     code, enclosing, defaults, keyword_defaults, annotations, closure = parts[:6]
     hints = [] if r.is_object(annotations, None) else sequences.values(r, annotations)
     made = Made(primitives.make_function(*reals(parts)), primitives.make_function, *parts)
-    known = {name: namespace(r, enclosing, name) for name in ("__globals__", "__builtins__")}
+    known = {
+        name: fields.of_function(r, enclosing, name) for name in ("__globals__", "__builtins__")
+    }
     known |= {"__defaults__": defaults, "__kwdefaults__": keyword_defaults, "__closure__": closure}
     if len(parts) > 6 and not r.is_object(parts[6], None):
         known["__annotate__"] = parts[6]
@@ -204,13 +200,15 @@ def _claims_iteration(r: Recorder, obj: Value, /) -> Value:
 @handles(primitives.import_name)
 def _import_name(r: Recorder, level: Value, names: Value, function: Value, name: Value, /) -> Value:
     importer = tables.find_name(
-        r, tables.model(r, namespace(r, function, "__builtins__")), "__import__"
+        r, tables.model(r, fields.of_function(r, function, "__builtins__")), "__import__"
     )
     if importer is None or not r.is_object(importer, _IMPORT):
         raise Stop(stops.UNKNOWN_CALL, "a replaced __import__")
     target = name.real
     if level.real:
-        package = tables.find_name(r, tables.model(r, namespace(r, function)), "__package__")
+        package = tables.find_name(
+            r, tables.model(r, fields.of_function(r, function, "__globals__")), "__package__"
+        )
         if package is None or type(package.real) is not str:
             raise Stop(stops.UNSUPPORTED, "a relative import outside a package")
         base = r.pin(package).rsplit(".", level.real - 1)[0]

@@ -10,7 +10,7 @@ from magneto._record.facts import is_immutable_class
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
-from magneto._record.values import Constant, Value
+from magneto._record.values import Constant, Value, reals
 from magneto._trace.checks import inherited, namespace_of
 
 _TYPING_MODULES = ("typing", "typing_extensions", "collections.abc")
@@ -54,7 +54,7 @@ def fold(r: Recorder, function: Any, *operands: Value) -> Value:
     for operand in operands:
         _pin(r, operand)
     try:
-        return Constant(function(*[operand.real for operand in operands]))
+        return Constant(function(*reals(operands)))
     except (TypeError, SyntaxError):
         raise Stop(stops.RAISES, "a type expression") from None
 

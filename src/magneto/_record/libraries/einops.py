@@ -62,7 +62,7 @@ def _apply_to_shape(r: Recorder, recipe: Value, shape: Value, /, axes_dims: Valu
     if type(recipe) is not Constant:
         return r.enter(Constant(_APPLY_TO_SHAPE), [recipe, shape, axes_dims], {})
     operands = sequences.new_tuple((shape, axes_dims))
-    if pure.is_plain(operands.real) and not any(map(r.is_varying, pure.leaves(r, operands))):
+    if pure.is_constant(r, operands):
         pure.literal(r, operands)
         try:
             found = _APPLY_TO_SHAPE(*reals((recipe, shape, axes_dims)))

@@ -14,11 +14,9 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Abandon, Stop, Thrown
 from magneto._record.tensors import inputs, operations
-from magneto._record.values import FALSE, Constant, Input, Result, Value
+from magneto._record.values import FALSE, Constant, Input, Keywords, Result, Value
 from magneto._torch import tensors
 from magneto._trace.graph import FIXED, FUNCTION
-
-Keywords = dict[str, Value]
 
 
 def _identify(r: Recorder, kernel: Value) -> Any:
@@ -117,7 +115,7 @@ def _launch(r: Recorder, kernel: Value, grid: Value, given: Value, chosen: Value
 
 
 def _entries(r: Recorder, table: Value) -> Keywords:
-    return {key.real: value for key, value in tables.entries(r, tables.model(r, table))}
+    return {key.real: value for key, value in tables.entries_of(r, table)}
 
 
 def _number(r: Recorder, value: Value, name: str) -> Any:
@@ -152,7 +150,7 @@ def _run_tuned(r: Recorder, tuner: Value, /, *args: Value, **kwargs: Value) -> R
         if name in real.keys and (real.early_config_prune or real.reset_to_zero):
             r.pin(value)
     config = _choose_config(real, args, kwargs)
-    rest = sequences.new_tuple(args), tables.new_namespace(kwargs)
+    rest = tables.packed(args, kwargs)
     return r.run(_with_config, tuner, r.adopt(config), *rest)
 
 

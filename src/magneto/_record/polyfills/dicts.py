@@ -222,16 +222,6 @@ def _forward(name: str) -> None:
     replaces(*methods(name, types.MappingProxyType))(forwarded)
 
 
-for _name in [
-    "__getitem__",
-    "__contains__",
-    "__len__",
-    "__iter__",
-    "__reversed__",
-    "get",
-    "keys",
-    "values",
-    "items",
-    "copy",
-]:
+_FORWARDED = "__getitem__ __contains__ __len__ __iter__ __reversed__ get keys values items copy"
+for _name in _FORWARDED.split():
     _forward(_name)

@@ -78,10 +78,6 @@ def index_by_number(method: Any, tensor: Any, dim: int, number: Any, *rest: Any)
     return method(torch.select(tensor, dim, position), *rest)
 
 
-def call_with_tuple(function: Any, items: Any) -> Any:
-    return function(tuple(items))
-
-
 def make_requiring_grad(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs, requires_grad=False).requires_grad_()
 

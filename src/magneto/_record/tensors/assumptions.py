@@ -19,8 +19,9 @@ from magneto._record.polyfills import sequences
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, operations, sizes
-from magneto._record.tensors.operations import Arguments, Keywords, special
-from magneto._record.values import NONE, Late, Value, boolean
+from magneto._record.tensors.operands import is_known
+from magneto._record.tensors.operations import special
+from magneto._record.values import NONE, Arguments, Keywords, Late, Value, boolean
 from magneto._torch import modules, tensors
 from magneto._trace.graph import BY_VALUES, FIXED, FUNCTION, METHOD
 
@@ -140,9 +141,9 @@ def _compare(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> V
     if function.__name__ == "equal" and (len(args) > 2 or kwargs):
         return None
     each = torch.eq if function.__name__ == "equal" else torch.isclose
-    alike = operations.record(r, FUNCTION, each, each, each.__name__, args, kwargs)
+    alike = operations.apply_function(r, each, args, kwargs)
     verdict = operations.apply_method(r, "all", alike)
-    if operations.is_known(r, verdict):
+    if is_known(r, verdict):
         return boolean(verdict.real)
     return truth(r, verdict) or Late(verdict.real.item(), tensors.TensorBase.item, verdict)
 

@@ -19,17 +19,7 @@ from magneto._record.registry import handles
 from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, kinds
 from magneto._record.tensors.checkpointed import Checkpointed
-from magneto._record.values import (
-    FALSE,
-    NONE,
-    TRUE,
-    Constant,
-    Made,
-    Result,
-    Value,
-    boolean,
-    reals,
-)
+from magneto._record.values import FALSE, NONE, TRUE, Constant, Made, Result, Value, boolean, reals
 from magneto._torch import checkpoints
 
 _NO_CONTEXTS, _USUAL_CHECK = Constant(torch_checkpoint.noop_context_fn), Constant("default")
@@ -127,7 +117,7 @@ def _select(r: Recorder, policy: Value, /, allow_cache_entry_mutation: Value = F
 
 
 def _may_have_effects(r: Recorder, function: Value) -> bool:
-    code = r.pin(fields.read(r, function, types.FunctionType, "__code__") or NONE)
+    code = r.pin(fields.of_function(r, function, "__code__"))
     return any(
         each.op in (ops.CALL, ops.CALL_EX) or (each.op == ops.APPLY and _is_writing(each.arg[0]))
         for each in decode(code).instructions

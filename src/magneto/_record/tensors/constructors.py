@@ -12,24 +12,23 @@ from magneto._record.polyfills import tensors as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import calls_instances_of, handles, methods
 from magneto._record.stops import Stop, name_of
-from magneto._record.tensors import (
-    inputs,
-    leaves,
-    operations,
-    sizes,
-)
-from magneto._record.tensors.operations import Arguments, Keywords, special
+from magneto._record.tensors import inputs, leaves, operations, sizes
+from magneto._record.tensors.operands import NotAnOperand
+from magneto._record.tensors.operations import special
 from magneto._record.values import (
     FALSE,
+    Arguments,
     Constant,
+    Keywords,
     Produced,
     Result,
     Value,
     boolean,
+    named_reals,
     reals,
 )
 from magneto._torch import tensors
-from magneto._trace.graph import FIXED, FUNCTION
+from magneto._trace.graph import FIXED
 
 
 @calls_instances_of(tensors.LegacyTensorType)
@@ -132,13 +131,13 @@ def _from_data(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) ->
         return None
     for item in items:
         if not isinstance(item.real, torch.Tensor) and not pure.is_scalar(item.real):
-            raise operations.NotAnOperand(item, name_of(function))
+            raise NotAnOperand(item, name_of(function))
     for value in kwargs.values():
         pure.literal(r, value)
     if position:
         inputs.inspect(r, args[0])
     try:
-        model = function(*reals(args), **{name: value.real for name, value in kwargs.items()})
+        model = function(*reals(args), **named_reals(kwargs))
     except (TypeError, ValueError, RuntimeError):
         raise Stop(stops.RAISES, name_of(function)) from None
     if model.numel() == 0:
@@ -162,12 +161,9 @@ def _as_subclass(r: Recorder, tensor: Value, cls: Value, /) -> Value:
     r.type_of(cls)
     if not isinstance(cls.real, type) or not issubclass(cls.real, torch.Tensor):
         raise Stop(stops.RAISES, "as_subclass")
-    override = r.lookup(cls.real, "__torch_dispatch__")
-    if override is None or not r.is_object(override, tensors.NO_DISPATCH_OVERRIDE):
-        raise Stop(stops.UNSUPPORTED, f"a {cls.real.__name__}, which has a __torch_dispatch__,")
-    r.modes.has_overrides = True
+    inputs.admit_subclass(r, cls.real)
     alias = torch.ops.aten.alias.default
-    plain = operations.record(r, FUNCTION, alias, alias, "alias", [tensor], {})
+    plain = operations.apply_function(r, alias, [tensor], name="alias")
     assert plain.node is not None
     return Produced(tensor.real.as_subclass(cls.real), plain.node)
 

@@ -11,7 +11,7 @@ from magneto._record.polyfills import control_flow as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Stop
 from magneto._record.tensors import operations, scalars, sizes, subfunctions, trees
-from magneto._record.tensors.subfunctions import Parameter, Traced, refusal
+from magneto._record.tensors.subfunctions import Parameter, Traced
 from magneto._record.values import Late, Result, Value
 from magneto._torch import higher_order
 from magneto._trace.graph import Node
@@ -35,7 +35,7 @@ def cond(r: Recorder, pred: Value, true_fn: Value, false_fn: Value, operands: Va
         free = _free_variables(r, arms, [])
         kinds = {result.real.is_floating_point() for result in arms[0].results}
         if len(kinds) > 1 and subfunctions.need_gradients([pred, *free.values()]):
-            raise refusal(stops.SUBGRAPH_GRADIENT, "only some results are floats", arms[0].place)
+            raise Stop(stops.SUBGRAPH_GRADIENT, "only some results are floats", place=arms[0].place)
         graphs = [outline.subgraph(r, list(free)) for outline in outlines]
         models = [list(pair) for pair in zip(*(each.outputs for each in outlines), strict=True)]
         passed = _unshared(r, free)
@@ -54,16 +54,16 @@ def cond(r: Recorder, pred: Value, true_fn: Value, false_fn: Value, operands: Va
 
 def _check_arms(r: Recorder, first: Traced, second: Traced) -> None:
     if not first.results or not first.returned.is_like(r, second.returned):
-        raise refusal(stops.SUBGRAPH_RESULT, "the arms return unlike containers", second.place)
+        raise Stop(stops.SUBGRAPH_RESULT, "the arms return unlike containers", place=second.place)
     for arm in (first, second):
         if any(type(leaf.real) is bool for leaf in arm.returned.leaves):
-            raise refusal(stops.SUBGRAPH_RESULT, "a function returns a bool", arm.place)
+            raise Stop(stops.SUBGRAPH_RESULT, "a function returns a bool", place=arm.place)
     leaves = zip(first.returned.leaves, second.returned.leaves, strict=True)
     for (left, right), *results in zip(leaves, first.results, second.results, strict=True):
         is_alike = (type(left.real) is int) == (type(right.real) is int)
         if not is_alike or not first.stand_ins.can_merge(*(each.real for each in results)):
             detail = "the arms return tensors of unlike rank, dtype, device or layout"
-            raise refusal(stops.SUBGRAPH_RESULT, detail, second.place)
+            raise Stop(stops.SUBGRAPH_RESULT, detail, place=second.place)
 
 
 def _merged(r: Recorder, left: Value, right: Value, result: Value) -> Value:
@@ -129,11 +129,11 @@ def _check_test(test: Traced) -> None:
     real = test.results[0].real if test.returned.form is None else None
     if real is None or real.ndim or real.dtype is not torch.bool:
         detail = "the condition is not a bool, or a bool tensor with no dimensions"
-        raise refusal(stops.SUBGRAPH_RESULT, detail, test.place)
+        raise Stop(stops.SUBGRAPH_RESULT, detail, place=test.place)
 
 
 def _check_body(r: Recorder, body: Traced, carried: list[Value], are_numbers: list[bool]) -> None:
-    unlike = refusal(stops.SUBGRAPH_RESULT, "the body returns unlike what it takes", body.place)
+    unlike = Stop(stops.SUBGRAPH_RESULT, "the body returns unlike what it takes", place=body.place)
     if not carried or [type(leaf.real) is int for leaf in body.returned.leaves] != are_numbers:
         raise unlike
     for before, after in zip(carried, body.results, strict=True):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
 
 import torch
 
@@ -93,8 +92,7 @@ def _are_apart(r: Recorder, memo: Value) -> bool:
             every = tuple(range(len(sources)))
             pattern = tensors.sharing_pattern(every, *(source.example for source in sources))
             operands = [source.step for source in sources]
-            now = r.read(None, steps.CALL, tensors.sharing_pattern, every, *operands)
-            r.guard(steps.EQUALS, now.step, pattern)
+            r.guard_answer(pattern, tensors.sharing_pattern, every, *operands)
     return bool(r.memo[_APART, memo])
 
 
@@ -109,9 +107,5 @@ def _find_tensors(r: Recorder, value: Value, found: dict[int, Value], depth: int
         return pure.is_scalar(value.real)
     if not depth or len(value.real) > limits.CONTAINER_LENGTH:
         return False
-    parts: Any
-    if kind is dict:
-        parts = [part for entry in tables.entries(r, tables.model(r, value)) for part in entry]
-    else:
-        parts = sequences.values(r, value)
+    parts = tables.keys_and_values(r, value) if kind is dict else sequences.values(r, value)
     return all(_find_tensors(r, part, found, depth - 1) for part in parts)

@@ -6,7 +6,6 @@ For a backward pass in the same graph, `custom_backwards` traces that too.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
 from types import FunctionType
 
 import torch
@@ -15,7 +14,7 @@ from magneto._bytecode import instructions as ops
 from magneto._bytecode import primitives
 from magneto._bytecode.decode import decode
 from magneto._bytecode.instructions import Instruction
-from magneto._record import attributes, fields, sequences, stops, tables
+from magneto._record import attributes, fields, holdings, sequences, stops, tables
 from magneto._record.polyfills import autograd as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
@@ -24,7 +23,6 @@ from magneto._record.tensors import custom_backwards, inputs, operations
 from magneto._record.values import NONE, Constant, Made, Produced, Result, Value, boolean
 from magneto._torch import custom_backward, tensors
 from magneto._trace import steps
-from magneto._trace.graph import FUNCTION
 
 _OTHER_CONVENTIONS = ("boxed_grads_call", "clear_saved_tensors_on_access")
 _JUMPS = (ops.JUMP, ops.BRANCH)
@@ -98,7 +96,7 @@ def _connect(r: Recorder, context: Value, args: Value, results: Value, /) -> Res
         or not all(map(_is_own, dirty))
         or any(_has_history(each) and each not in given for each in (*saved, *held.values()))
         # As an output of the graph it would own the token that owns it, and never be freed.
-        or any(map(_has_history, _reachable(others)))
+        or any(map(_has_history, holdings.reachable(others)))
     ):
         raise refusal
     reached = Constant(_count_of_gradients(r, context.real._forward_cls, len(args.real)))
@@ -113,9 +111,7 @@ def _count_of_gradients(r: Recorder, function: type, inputs: int) -> int:
     backward = fields.read(r, found, staticmethod, "__func__")
     if backward is None or r.type_of(backward) is not FunctionType:
         return inputs
-    code = fields.read(r, backward, FunctionType, "__code__")
-    assert code is not None
-    body = decode(r.pin(code)).instructions
+    body = decode(r.pin(fields.of_function(r, backward, "__code__"))).instructions
     targets = {i.arg if i.op == ops.JUMP else i.arg[2] for i in body if i.op in _JUMPS}
     counts = [_count_at(body, pc, targets) for pc, each in enumerate(body) if each.op == ops.RETURN]
     return inputs if None in counts or not counts else max(filter(None, counts), default=inputs)
@@ -137,21 +133,6 @@ def _has_history(value: Value) -> bool:
     return type(value) is Produced and real.requires_grad and not tensors.is_idle_view(real)
 
 
-def _reachable(roots: list[Value]) -> Iterator[Value]:
-    """The values that are held by way of objects made in this segment."""
-    pending, seen = list(roots), set(roots)
-    while pending:
-        yield (value := pending.pop())
-        if isinstance(value, Made):
-            parts = [*value.args, value.attributes, *(value.fields or {}).values()]
-            if type(value.content) is sequences.Items:
-                parts += value.content.values
-            elif type(value.content) is tables.Table:
-                parts += value.content.values.values()
-            pending += (new := {part for part in parts if isinstance(part, Value)} - seen)
-            seen |= new
-
-
 @handles(custom_backward.new_token)
 def _new_token(r: Recorder, /) -> Value:
     step = steps.Step(steps.CALL, (custom_backward.new_token,))
@@ -169,6 +150,6 @@ def _entrust(r: Recorder, /, *args: Value) -> Value:
 @handles(custom_backward.attach_backward)
 def _attach(r: Recorder, /, *args: Value) -> Value:
     attach = custom_backward.attach_backward
-    results = operations.record(r, FUNCTION, attach, attach, attach.__name__, list(args), {})
+    results = operations.apply_function(r, attach, list(args))
     custom_backwards.note_call(r, args[0], results, *args[3:5])
     return results

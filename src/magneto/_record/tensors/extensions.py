@@ -11,16 +11,13 @@ from magneto._record import attributes, sequences, stops
 from magneto._record.recorder import Recorder
 from magneto._record.registry import calls_instances_of, handles
 from magneto._record.stops import Stop
-from magneto._record.tensors import (
-    inputs,
-    operations,
-    overrides,
-)
-from magneto._record.tensors.operations import Arguments, Keywords
+from magneto._record.tensors import inputs, operations, overrides
 from magneto._record.values import (
     FALSE,
     TRUE,
+    Arguments,
     Constant,
+    Keywords,
     Result,
     Value,
     boolean,

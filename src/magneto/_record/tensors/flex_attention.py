@@ -14,11 +14,12 @@ from magneto._record import nested, pure, sequences, stops, tables
 from magneto._record.polyfills import attention as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
+from magneto._record.stops import Stop
 from magneto._record.tensors import operations, outlining, sizes, subfunctions
-from magneto._record.tensors.subfunctions import Parameter, Traced, refusal
+from magneto._record.tensors.subfunctions import Parameter, Traced
 from magneto._record.values import FALSE, NONE, TRUE, Constant, Result, Value
 from magneto._torch import flex, tensors
-from magneto._trace.graph import BY_VALUES, FUNCTION, SUBGRAPH, Node
+from magneto._trace.graph import BY_VALUES, SUBGRAPH, Node
 
 _INDICES = 4  # batch, head, query and key
 
@@ -62,7 +63,7 @@ def _attend(
     query, key, value = (subfunctions.plain_tensor(r, each) for each in (query, key, value))
     score, mask = _trace(r, score_mod, query, True), _trace(r, mask_mod, query, False)
     if mask.results[0].real.dtype is not torch.bool:
-        raise refusal(stops.SUBGRAPH_RESULT, "mask_mod returns no bool tensor", mask.place)
+        raise Stop(stops.SUBGRAPH_RESULT, "mask_mod returns no bool tensor", place=mask.place)
     free = [subfunctions.lift(r, [each.outline], carries_floats=False) for each in (score, mask)]
     operands = free[0] | free[1]
 
@@ -77,7 +78,7 @@ def _attend(
             operands[found] = given
         return found
 
-    entries = tables.entries(r, tables.model(r, kernel_options))
+    entries = tables.entries_of(r, kernel_options)
     options = {r.pin(name): pure.literal(r, option) for name, option in entries}
     args = (
         *map(operand, (query, key, value)),
@@ -110,9 +111,9 @@ def _trace(r: Recorder, function: Value, query: Value, takes_score: bool) -> Tra
     leaves = traced.returned.leaves
     if traced.returned.form is not None or getattr(leaves[0].real, "ndim", None) != 0:
         detail = "a function returns something other than one tensor with no dimensions"
-        raise refusal(stops.SUBGRAPH_RESULT, detail, traced.place)
+        raise Stop(stops.SUBGRAPH_RESULT, detail, place=traced.place)
     if any(node.kind == SUBGRAPH or _is_late(r, node) for node in traced.outline.nodes):
-        raise refusal(stops.TENSOR_VALUE, "a number taken from a tensor", traced.place)
+        raise Stop(stops.TENSOR_VALUE, "a number taken from a tensor", place=traced.place)
     return traced
 
 
@@ -126,6 +127,6 @@ def _index(r: Recorder, tensor: Value, index: Value) -> Value:
     are_tensors = all(issubclass(r.type_of(item), torch.Tensor) for item in items)
     if are_tensors and not subfunctions.need_gradients([subfunctions.plain_tensor(r, tensor)]):
         gather, operands = torch.ops.aten.index.Tensor, [tensor, sequences.new_list(items)]
-        return operations.record(r, FUNCTION, gather, gather, "index", operands, {})
+        return operations.apply_function(r, gather, operands, name="index")
     getitem = operator.getitem  # which the operator overrides, with its own gradient
-    return operations.record(r, FUNCTION, getitem, getitem, "__getitem__", [tensor, index], {})
+    return operations.apply_function(r, getitem, [tensor, index], name="__getitem__")

@@ -58,4 +58,4 @@ def _hook_tensor(r: Recorder, token: Value, tensor: Value, /) -> Value:
 @handles(hook_operators.hook_together)
 def _hook_together(r: Recorder, /, *args: Value) -> Value:
     hook = hook_operators.hook_together
-    return operations.record(r, FUNCTION, hook, hook, hook.__name__, list(args), {})
+    return operations.apply_function(r, hook, list(args))

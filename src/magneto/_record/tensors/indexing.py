@@ -9,9 +9,10 @@ import torch
 from magneto._record import sequences
 from magneto._record.polyfills import tensors as polyfills
 from magneto._record.recorder import Recorder
-from magneto._record.tensors import inputs, operations
-from magneto._record.tensors.operations import Arguments, Keywords, special
-from magneto._record.values import Constant, Late, Made, Result, Value
+from magneto._record.tensors import inputs
+from magneto._record.tensors.operands import is_known
+from magneto._record.tensors.operations import special
+from magneto._record.values import Arguments, Constant, Keywords, Late, Made, Result, Value
 
 _BASIC = (int, slice, type(None), type(...))
 
@@ -26,7 +27,7 @@ def _is_item(value: Value) -> bool:
 
 
 def _is_unknown_tensor(r: Recorder, value: Value) -> bool:
-    return r.type_of(value) is torch.Tensor and not operations.is_known(r, inputs.inspect(r, value))
+    return r.type_of(value) is torch.Tensor and not is_known(r, inputs.inspect(r, value))
 
 
 @special("__getitem__ __setitem__")

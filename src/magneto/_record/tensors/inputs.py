@@ -89,6 +89,13 @@ def metadata_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.device
 
 
+def admit_subclass(r: Recorder, cls: type) -> None:
+    r.modes.has_overrides = True
+    override = r.lookup(cls, "__torch_dispatch__")
+    if override is None or not r.is_object(override, tensors.NO_DISPATCH_OVERRIDE):
+        raise Stop(stops.UNSUPPORTED, f"a {cls.__name__}, which has a __torch_dispatch__,")
+
+
 def inspect(r: Recorder, tensor: Value) -> Value:
     """Guards the tensor's metadata, and gives the value that stands for it in the graph."""
     if r.graph.communicates and (admit := WRAPPERS.get(type(tensor.real))) and tensor.node:
@@ -107,10 +114,7 @@ def inspect(r: Recorder, tensor: Value) -> Value:
         if cls is not torch.Tensor and cls is not torch.nn.Parameter and not admit:
             if issubclass(cls, torch.nn.parameter.UninitializedTensorMixin):  # type: ignore[attr-defined]
                 raise Stop(stops.UNSUPPORTED, "a lazy module's tensor, which has no sizes yet,")
-            r.modes.has_overrides = True
-            override = r.lookup(cls, "__torch_dispatch__")
-            if override is None or not r.is_object(override, tensors.NO_DISPATCH_OVERRIDE):
-                raise Stop(stops.UNSUPPORTED, f"a {cls.__name__}, which has a __torch_dispatch__,")
+            admit_subclass(r, cls)
         if type(tensor) is not Input or not tensors.is_ordinary(tensor.real):
             raise Stop(stops.UNSUPPORTED, "a sparse, nested or quantized tensor")
         if transforms.is_wrapped(tensor.real):

@@ -14,11 +14,13 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import sets
 from magneto._record.stops import Stop
 from magneto._record.tensors import grad_fields, inputs, kinds, metadata, operations, sizes
-from magneto._record.tensors.operations import Arguments, Keywords, special
+from magneto._record.tensors.operations import special
 from magneto._record.values import (
     NONE,
     TRUE,
+    Arguments,
     Input,
+    Keywords,
     Made,
     Produced,
     Value,
@@ -196,7 +198,7 @@ def _set_data(r: Recorder, tensor: Value, data: Value) -> Value:
         or tensor.may_be_operand
     ):
         raise Stop(stops.TENSOR_METADATA, "setting .data")
-    alias = operations.record(r, FUNCTION, tensors.data_of, tensors.data_of, "data", [data], {})
+    alias = operations.apply_function(r, tensors.data_of, [data], name="data")
     assert alias.node is not None
     _add(r, METHOD, "detach", tensor.node)  # an input that is used is checked for aliases
     _note_write(r, real)

@@ -23,15 +23,22 @@ from magneto._record.tensors import (
     scalars,
     sizes,
 )
-from magneto._record.tensors.operations import (
+from magneto._record.tensors.operands import is_known
+from magneto._record.tensors.operations import special
+from magneto._record.values import (
+    NONE,
     Arguments,
+    Constant,
+    Input,
     Keywords,
-    special,
+    Result,
+    Value,
+    named_reals,
+    reals,
 )
-from magneto._record.values import NONE, Constant, Input, Result, Value, reals
 from magneto._torch import optimizers, tensors
 from magneto._trace import steps
-from magneto._trace.graph import FIXED, FUNCTION
+from magneto._trace.graph import FIXED
 
 _ATTRIBUTES = vars(tensors.TensorBase)
 
@@ -41,7 +48,7 @@ def answer(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Val
         is_tensor = isinstance(operand.real, torch.Tensor)
         inputs.inspect(r, operand) if is_tensor else pure.literal(r, operand)
     try:
-        return Constant(function(*reals(args), **{k: v.real for k, v in kwargs.items()}))
+        return Constant(function(*reals(args), **named_reals(kwargs)))
     except (TypeError, IndexError) as error:
         raise r.raises(error) from None
 
@@ -106,11 +113,7 @@ def _size(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
 def _count(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Value | None:
     if len(args) != 1 or not isinstance(args[0].real, torch.Tensor):
         return None
-    every = sizes.of(r, args[0])
-    count = every[0] if every else Constant(1)
-    for size in every[1:]:
-        count = r.compute(operator.mul, count, size)
-    return count
+    return sizes.product(r, sizes.of(r, args[0]))
 
 
 @handles(torch.Tensor.__len__)
@@ -137,7 +140,7 @@ def _to_list(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Val
 @special("__bool__ is_nonzero __int__ __index__ __float__")
 def _convert(r: Recorder, method: Any, args: Arguments, kwargs: Keywords) -> Value:
     tensor, name = inputs.inspect(r, args[0]), method.__name__
-    if operations.is_known(r, tensor) and tensor.real.numel() == 1 and not tensor.real.is_complex():
+    if is_known(r, tensor) and tensor.real.numel() == 1 and not tensor.real.is_complex():
         return answer(r, method, args, kwargs)
     if name in ("__bool__", "is_nonzero") and (assumed := assumptions.truth(r, tensor)):
         return assumed
@@ -188,19 +191,18 @@ def _shape(r: Recorder, tensor: Value, name: str) -> Value:
 
 @_getter("nbytes")
 def _bytes(r: Recorder, tensor: Value, name: str) -> Value:
-    count = _count(r, torch.numel, [tensor], {})
-    assert count is not None
+    count = sizes.product(r, sizes.of(r, tensor))
     return r.compute(operator.mul, count, Constant(tensor.real.itemsize))
 
 
 @_getter("T mT H mH real imag")
 def _view(r: Recorder, tensor: Value, name: str) -> Value:
-    return operations.record(r, FUNCTION, getattr, getattr, name, [tensor, Constant(name)], {})
+    return operations.apply_function(r, getattr, [tensor, Constant(name)], name=name)
 
 
 @_getter("data")
 def _data(r: Recorder, tensor: Value, name: str) -> Value:
-    return operations.record(r, FUNCTION, tensors.data_of, tensors.data_of, name, [tensor], {})
+    return operations.apply_function(r, tensors.data_of, [tensor], name=name)
 
 
 @_getter("grad is_leaf grad_fn")

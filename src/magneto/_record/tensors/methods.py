@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import types
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from magneto._record import sequences, stops
-from magneto._record.polyfills import tensors as polyfills
+from magneto._record.polyfills import protocols
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop, name_of
-from magneto._record.tensors import (
-    kinds,
-    operations,
-)
-from magneto._record.values import (
-    Constant,
-    Result,
-    Value,
-)
+from magneto._record.tensors import kinds, operations
+from magneto._record.values import Constant, Result, Value
+
+_IN_PYTHON = "norm split unflatten unique unique_consecutive stft istft"
+_ON_MEMORY = "pin_memory share_memory_ record_stream untyped_storage storage data_ptr"
 
 
 def _python_method(name: str, method: Any) -> Any:
@@ -32,14 +28,9 @@ def _python_method(name: str, method: Any) -> Any:
     return handler
 
 
-for _name in (
-    *kinds.ORIGINAL_METHODS,
-    *["norm", "split", "unflatten", "unique", "unique_consecutive", "stft", "istft"],
-):
+for _name in (*kinds.ORIGINAL_METHODS, *_IN_PYTHON.split()):
     _method = kinds.ORIGINAL_METHODS.get(_name) or getattr(torch.Tensor, _name)
-    if isinstance(_method, types.FunctionType) and _method.__globals__["__name__"].startswith(
-        "torch"
-    ):
+    if type(_method) is FunctionType and _method.__globals__["__name__"].startswith("torch"):
         handles(_method)(_python_method(_name, _method))
 
 
@@ -50,22 +41,9 @@ def _stop(reason: stops.Reason, function: Any) -> None:
     handles(function)(handler)
 
 
-for _name in [
-    "numpy",
-    "__array__",
-    "__repr__",
-    "__format__",
-    "__contains__",
-]:
+for _name in ("numpy", "__array__", "__repr__", "__format__", "__contains__"):
     _stop(stops.TENSOR_VALUE._replace(inspects_stack=True), getattr(torch.Tensor, _name))
-for _name in [
-    "pin_memory",
-    "share_memory_",
-    "record_stream",
-    "untyped_storage",
-    "storage",
-    "data_ptr",
-]:
+for _name in _ON_MEMORY.split():
     _stop(stops.UNKNOWN_CALL, getattr(torch.Tensor, _name))
 
 
@@ -84,7 +62,7 @@ def _broadcast_shapes(r: Recorder, /, *shapes: Value) -> Value:
 def _named_results(cls: Any) -> None:
     def handler(r: Recorder, items: Value, /) -> Result:
         if r.type_of(items) not in (tuple, list):
-            return r.run(polyfills.call_with_tuple, Constant(cls), items)
+            return r.run(protocols.call_with_list, Constant(cls), items)
         members = sequences.new_tuple(sequences.values(r, items))
         if len(members.real) != cls.n_fields:
             raise Stop(stops.RAISES, cls.__name__)

@@ -50,15 +50,14 @@ class Modes:
     def guard_autocast_details(self, r: Recorder) -> None:
         if self._entry_details is None:
             self._entry_details = ambient.autocast_details()
-            found = r.read(None, steps.CALL, ambient.autocast_details)
-            r.guard(steps.EQUALS, found.step, self._entry_details)
+            r.guard_answer(self._entry_details, ambient.autocast_details)
 
     def changed_attention(self, r: Recorder) -> tuple[int, ...] | None:
         """Guards which attention kernels are allowed, and gives the choice if it is a new one."""
         choice = ambient.attention_choice()
         if self._entry_attention is None:
             self._entry_attention = choice
-            r.guard(steps.EQUALS, r.read(None, steps.CALL, ambient.attention_choice).step, choice)
+            r.guard_answer(choice, ambient.attention_choice)
         return None if choice == self._entry_attention else choice
 
     @contextlib.contextmanager

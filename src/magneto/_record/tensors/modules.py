@@ -10,16 +10,8 @@ from magneto._record import attributes, function_marks, stops, tables
 from magneto._record.recorder import Recorder
 from magneto._record.registry import handles
 from magneto._record.stops import Stop
-from magneto._record.tensors import (
-    metadata,
-)
-from magneto._record.values import (
-    NONE,
-    Constant,
-    Input,
-    Result,
-    Value,
-)
+from magneto._record.tensors import metadata
+from magneto._record.values import NONE, Constant, Input, Result, Value
 from magneto._torch import modules, tensors
 from magneto._trace import steps
 
@@ -72,11 +64,8 @@ def _is_unhooked(r: Recorder, table: tables.Table) -> bool:
 def _flatten_parameters(r: Recorder, rnn: Value, /) -> Result:
     """It changes where the weights lie, and never their values."""
     if type(rnn) is Input and issubclass(r.type_of(rnn), torch.nn.RNNBase):
-        if r.pin(
-            r.read(
-                modules.has_flat_weights(rnn.real), steps.CALL, modules.has_flat_weights, rnn.step
-            )
-        ):
+        is_flat = modules.has_flat_weights
+        if r.pin(r.read(is_flat(rnn.real), steps.CALL, is_flat, rnn.step)):
             return NONE
     return r.run(torch.nn.RNNBase.flatten_parameters, rnn)
 

@@ -16,8 +16,8 @@ import torch
 from magneto._record import pure, sequences, stops
 from magneto._record.stops import Stop, name_of
 from magneto._record.tensors import operations
-from magneto._record.tensors.operations import Arguments, Keywords
-from magneto._record.values import NUMBER_TYPES, Value
+from magneto._record.tensors.operands import AS_THEY_ARE
+from magneto._record.values import NUMBER_TYPES, Arguments, Keywords, Value
 from magneto._torch import ambient, dispatch, tensors
 from magneto._trace.graph import BY_INPUT_SIZES, FUNCTION, map_nodes
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
 _SEQUENCES = (list, tuple, torch.Size)
-_LEAVES = {*operations.PLAIN_TENSORS, *NUMBER_TYPES, *operations.AS_THEY_ARE}
+_LEAVES = {*operations.PLAIN_TENSORS, *NUMBER_TYPES, *AS_THEY_ARE}
 
 
 def suits(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> bool:

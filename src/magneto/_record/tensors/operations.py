@@ -2,45 +2,41 @@
 
 from __future__ import annotations
 
-import enum
 import operator
 from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 
 from magneto._interp import standins
-from magneto._record import pure, sequences, skipping, stops, tables
+from magneto._record import pure, skipping, stops, tables
 from magneto._record.polyfills import tensors as polyfills
 from magneto._record.stops import Abandon, Stop, Thrown
-from magneto._record.tensors import inputs, kinds, overrides, precedents, sampling, sizes
+from magneto._record.tensors import kinds, outcomes, overrides, precedents, sampling, sizes
+from magneto._record.tensors.operands import Operands, is_known
 from magneto._record.values import (
-    NONE,
     NOT_IMPLEMENTED,
     NUMBER_TYPES,
+    Arguments,
     Constant,
-    Late,
+    Keywords,
     Produced,
     Result,
     Value,
+    named_reals,
     reals,
 )
 from magneto._torch import ambient, dispatch, function_marks, tensors, transforms
-from magneto._trace.graph import BY_INPUT_SIZES, BY_VALUES, FIXED, FUNCTION, METHOD, Node, map_nodes
+from magneto._trace.graph import BY_INPUT_SIZES, BY_VALUES, FUNCTION, METHOD
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder
 
-Arguments = list[Value]
-Keywords = dict[str, Value]
-HandlerT = TypeVar("HandlerT")
+
+Special = TypeVar("Special", bound=Callable[..., Any])
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-AS_THEY_ARE: set[type] = {type(None), type(...), str, complex}
-AS_THEY_ARE |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
-_PYTHON_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool, complex: torch.cdouble}
-
 STAND_IN = object()  # with a storage, the key in the memo for a tensor whose `.data` was replaced
 
 # By name: the methods and functions that need more than a node.
@@ -48,10 +44,10 @@ SPECIAL_METHODS: dict[str, Any] = {}
 SPECIAL_FUNCTIONS: dict[str, Any] = {}
 
 
-def special(names: str, also_functions: bool = False) -> Callable[[HandlerT], HandlerT]:
+def special(names: str, also_functions: bool = False) -> Callable[[Special], Special]:
     """The handler takes (recorder, callable, args, kwargs), and may decline by giving None."""
 
-    def register(handler: HandlerT) -> HandlerT:
+    def register(handler: Special) -> Special:
         SPECIAL_METHODS.update(dict.fromkeys(names.split(), handler))
         if also_functions:
             SPECIAL_FUNCTIONS.update(dict.fromkeys(names.split(), handler))
@@ -60,17 +56,12 @@ def special(names: str, also_functions: bool = False) -> Callable[[HandlerT], Ha
     return register
 
 
-class NotAnOperand(Stop):
-    def __init__(self, value: Value, operation: str) -> None:
-        super().__init__(stops.UNSUPPORTED, f"passing a {type(value.real).__name__} to {operation}")
-
-
 def call_function(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Result:
     name = function.__name__
     if redirected := overrides.intercept(r, function, args, kwargs):
         return redirected
     if type(function) is FunctionType:
-        given = {key: value.real for key, value in kwargs.items()}
+        given = named_reals(kwargs)
         if tensors.has_python_effects(function, reals(args), given):
             return r.enter(Constant(function), args, kwargs)
     if name != "asarray" and (leaf := _made_requiring_grad(r, function, args, kwargs)):
@@ -100,7 +91,7 @@ def _made_requiring_grad(
     if "requires_grad" not in kwargs or pure.literal(r, kwargs["requires_grad"]) is not True:
         return None
     rest = {name: value for name, value in kwargs.items() if name != "requires_grad"}
-    arguments = sequences.new_tuple(args), tables.new_namespace(rest)
+    arguments = tables.packed(args, rest)
     return r.run(polyfills.make_requiring_grad, Constant(function), *arguments)
 
 
@@ -116,7 +107,7 @@ def call_operator(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords)
         return redirected
     if dispatch.is_builtin_operator(op):
         return record(r, FUNCTION, op, op, op.__name__.partition(".")[0], args, kwargs)
-    if not dispatch.is_compliant(op, reals(args), {k: v.real for k, v in kwargs.items()}):
+    if not dispatch.is_compliant(op, reals(args), named_reals(kwargs)):
         if r.ask(function_marks.wants_compliant_operators) or function_marks.dynamo_wants_them():
             raise Stop(stops.NOT_COMPLIANT, str(op))
     if not dispatch.can_be_compiled(op):
@@ -146,120 +137,6 @@ def try_operator(r: Recorder, function: Any, operands: Arguments) -> Value | Non
     return record(r, FUNCTION, function, function, function.__name__.rstrip("_"), operands, {})
 
 
-class _Operands:
-    """Turns values into the arguments of a node, guarding whatever becomes a constant."""
-
-    def __init__(
-        self, r: Recorder, name: str, custom: bool, is_method: bool, in_order: bool
-    ) -> None:
-        self._r = r
-        self._has_receiver = is_method or name in kinds.INDEXING
-        self._name = name
-        self._in_order = in_order  # no tensor comes by keyword
-        self._elementwise = kinds.is_elementwise(name)
-        static = r.hints.dynamic is False and not r.graph.has_varying_sizes
-        self._ints_may_vary = self._elementwise or not (
-            custom or static or name in kinds.RANK_BY_NUMBER
-        )
-        self.tensors: list[Value] = []
-        self.variance = FIXED
-        self.known = True  # the result follows from constants alone
-
-    def convert(self, value: Value, may_vary: bool = True) -> Any:
-        r, real = self._r, value.real
-        kind: Any = type(real)
-        if kind is torch.Tensor or issubclass(kind, torch.Tensor):
-            tensor = inputs.inspect(r, value)
-            assert tensor.node is not None
-            self.tensors.append(tensor)
-            if tensor.node.variance > self.variance:
-                self.variance = tensor.node.variance
-            self.known = self.known and (self._is_template() or is_known(r, tensor))
-            return tensor.node
-        if kind in NUMBER_TYPES:
-            return real if value.fixed else self._number(value, may_vary)
-        if kind in AS_THEY_ARE:
-            return r.pin(value)
-        if kind is list or issubclass(kind, tuple):
-            items = [self.convert(item, may_vary) for item in sequences.values(r, value)]
-            return items if kind is list else tuple(items)
-        if kind is slice:
-            return slice(*map(self.convert, pure.slice_parts(r, value)))
-        return self._unusual(value, may_vary)
-
-    def with_numbers(self, probe: dispatch.Probe, arguments: Any) -> Any:
-        """Puts in numbers for constant tensors that were read as such: no compiler reads them."""
-        r, numbers = self._r, {}
-        for tensor in dict.fromkeys(self.tensors):
-            real, reads = tensor.real, sum(each is tensor.real for each in probe.numbers)
-            if not reads:
-                continue
-            only_a_number = reads >= self.tensors.count(tensor) and real.dtype is not torch.bool
-            only_a_number &= real.dtype is not torch.uint8 and not self._is_receiver(tensor)
-            if only_a_number and is_known(r, tensor):
-                numbers[tensor.node] = real.item()
-            elif self._name in kinds.RANK_BY_NUMBER:
-                raise Stop(stops.VALUE_DEPENDENT, self._name)
-            else:
-                probe.reads_values = probe.may_fail = True
-        return map_nodes(arguments, lambda node: numbers.get(node, node))
-
-    def _is_template(self) -> bool:
-        """Whether the operation reads only the metadata of the latest tensor."""
-        place = kinds.TEMPLATE_PLACES.get(self._name)
-        return self._in_order and place == len(self.tensors) - 1 and self.variance == FIXED
-
-    def _is_receiver(self, tensor: Value) -> bool:
-        return self._has_receiver and tensor is self.tensors[0]
-
-    def _number(self, value: Value, may_vary: bool) -> Any:
-        is_float = type(value.real) is float
-        takes_it = self._elementwise or self._name in kinds.TAKING_VALUES
-        takes_it |= type(value) is Late and self._name in kinds.TAKING_LATE_VALUES
-        if not may_vary or not (takes_it if is_float else self._ints_may_vary):
-            return self._r.pin(value)
-        number = self._r.graph.number(self._r, value)
-        if type(number) is Node:
-            self.known = False
-            if not is_float and not self._elementwise:
-                self.variance = max(self.variance, number.variance)
-        return number
-
-    def _unusual(self, value: Value, may_vary: bool) -> Any:
-        r, real = self._r, value.real
-        kind = r.type_of(value)
-        if kind is range:
-            return list(r.pin(value))
-        if kind is type and real in _PYTHON_DTYPES:
-            return _PYTHON_DTYPES[real]
-        if kind is tensors.LegacyTensorType:
-            return f"{r.pin(value).__module__}.{real.__name__}"
-        if issubclass(kind, enum.Enum):
-            for base in (int, float, str):
-                if issubclass(kind, base):
-                    return base(r.pin(value)._value_)
-        if (
-            kind.__module__ == "numpy"
-            and pure.is_scalar(real)
-            and self._name not in kinds.FROM_DATA
-        ):
-            if real.dtype.kind in "iuf":
-                number = r.call(Constant(kind.item), [value], {})
-                assert isinstance(number, Value)
-                return self.convert(number, may_vary)
-        raise NotAnOperand(value, self._name)
-
-
-def is_known(r: Recorder, tensor: Value) -> bool:
-    """Whether the tensor's contents are the same on every replay."""
-    if type(tensor) is not Produced or not tensor.known:
-        return False
-    if r.transaction and r.transaction.stand_ins:
-        return False
-    unknown = r.graph.unknown_storages
-    return not unknown or tensors.storage_id(tensor.real) not in unknown
-
-
 def record(
     r: Recorder,
     kind: str,
@@ -285,7 +162,7 @@ def record(
     if name in kinds.SHAPED_BY_SIZE:
         sizes.guard_result_structure(r, name, args, kwargs)
     in_order = not (kwargs and any(isinstance(v.real, torch.Tensor) for v in kwargs.values()))
-    operands = _Operands(r, name, custom and probe is None, kind == METHOD, in_order)
+    operands = Operands(r, name, custom and probe is None, kind == METHOD, in_order)
     node_args = [operands.convert(arg) for arg in args]
     node_kwargs = {k: operands.convert(v, k not in kinds.NEVER_VARYING) for k, v in kwargs.items()}
     if name in kinds.ATTENDING and (choice := r.modes.changed_attention(r)):
@@ -295,7 +172,7 @@ def record(
     touched = reals(operands.tensors)
     probe = probe or dispatch.Probe(touched, indexing=name in kinds.INDEXING)
     probe.before_writing = r.graph.before_writing
-    real_args, real_kwargs = reals(args), {k: v.real for k, v in kwargs.items()}
+    real_args, real_kwargs = reals(args), named_reals(kwargs)
     form = precedent = None
     unprobed = name in kinds.UNPROBED and "out" not in kwargs
     if not unprobed and not custom:  # the user's operator may do something else each time
@@ -331,8 +208,8 @@ def record(
         if name in kinds.FILLING:  # it says nothing of what else lies on the storage
             known &= tensors.is_sole_owner(result) or is_known(r, operands.tensors[0])
         _note_effects(r, probe, known)
-        outcome = _Outcome(name, operands.tensors, known, probe.written, "out" in kwargs)
-        wrapped = _wrap(r, outcome, result, node)
+        outcome = outcomes.Outcome(name, operands.tensors, known, probe.written, "out" in kwargs)
+        wrapped = outcomes.wrap(r, outcome, result, node)
         if outcome.has_out and variance == BY_INPUT_SIZES:
             r.graph.guard_sizes_suit(r, node)  # it could resize the tensor given as `out`
         return wrapped
@@ -345,6 +222,13 @@ def record(
 
 def apply_method(r: Recorder, name: str, *args: Value) -> Value:
     return record(r, METHOD, name, getattr(tensors.TensorBase, name), name, list(args), {})
+
+
+def apply_function(
+    r: Recorder, function: Any, args: Arguments, kwargs: Keywords | None = None, name: str = ""
+) -> Value:
+    """`name` is the one that `kinds` knows the operation by, if that is not the function's own."""
+    return record(r, FUNCTION, function, function, name or function.__name__, args, kwargs or {})
 
 
 def operation_raised(r: Recorder, name: str, error: Exception) -> NoReturn:
@@ -363,7 +247,7 @@ def _check_result(
     name: str,
     result: Any,
     probe: dispatch.Probe,
-    operands: _Operands,
+    operands: Operands,
     by_values: bool,
     has_out: bool,
 ) -> None:
@@ -416,74 +300,3 @@ def _note_effects(r: Recorder, probe: dispatch.Probe, known: bool) -> None:
         graph.write_log.append(storage)
         if not known:
             graph.unknown_storages.add(storage)
-
-
-class _Outcome(NamedTuple):
-    name: str
-    operands: list[Value]
-    known: bool
-    written: tuple[torch.Tensor, ...]
-    has_out: bool
-
-
-def _wrap_tensor(r: Recorder, outcome: _Outcome, result: torch.Tensor, node: Node) -> Value:
-    node.result = inputs.metadata_of(result)
-    if result.is_cuda:
-        r.ask(torch.cuda.current_device)
-    same = None
-    for operand in outcome.operands:
-        if operand.real is result:
-            same = operand
-            break
-    if same and (node.variance == FIXED or _is_always_its_operand(outcome, result)):
-        assert same.node is not None
-        if not outcome.has_out and not outcome.name.endswith("_"):
-            node.variance = same.node.variance
-        r.graph.rebind(same, node)
-        if outcome.name in kinds.FILLING and outcome.known and type(same) is Produced:
-            _note_known(r, same)
-        return same
-    produced = Produced(result, node)
-    if outcome.known:
-        _note_known(r, produced)
-    if same or (node.variance != FIXED and outcome.name in kinds.KEEPING_BY_LAYOUT):
-        produced.may_be_operand = same or outcome.operands[0]
-    return produced
-
-
-def _is_always_its_operand(outcome: _Outcome, result: torch.Tensor) -> bool:
-    in_place = any(tensor is result for tensor in outcome.written)
-    # Dropout also gives back any tensor that is empty.
-    return in_place or (outcome.name in kinds.KEEPING_BY_TYPE and result.numel() > 0)
-
-
-def _note_known(r: Recorder, tensor: Produced) -> None:
-    tensor.known = True
-    if r.graph.unknown_storages and tensors.is_sole_owner(tensor.real):
-        r.graph.unknown_storages.discard(tensors.storage_id(tensor.real))  # an address used anew
-
-
-def _wrap(r: Recorder, outcome: _Outcome, result: Any, node: Node) -> Value:
-    if result is None:
-        return NONE
-    if isinstance(result, torch.Tensor):
-        return _wrap_tensor(r, outcome, result, node)
-    parts = [
-        NONE
-        if item is None
-        else r.graph.add(r, FUNCTION, operator.getitem, (node, index), {}, node.variance)
-        for index, item in enumerate(result)
-    ]
-    items = [
-        part if isinstance(part, Value) else _wrap(r, outcome, item, part)
-        for part, item in zip(parts, result, strict=True)
-    ]
-    node.result = [part.result if isinstance(part, Node) else None for part in parts]
-    if type(result) is list:
-        return sequences.new_list(items)
-    if type(result) is tuple:
-        return sequences.new_tuple(items)
-    members = sequences.new_tuple(items)
-    if hasattr(type(result), "_fields") and not hasattr(type(result), "n_fields"):
-        return sequences.new_record(result, tuple.__new__, Constant(type(result)), members)
-    return sequences.new_record(result, type(result), members)

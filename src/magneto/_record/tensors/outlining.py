@@ -18,16 +18,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from magneto._record.values import Value
-from magneto._trace.graph import (
-    BY_VALUES,
-    FIXED,
-    FUNCTION,
-    INPUT,
-    SUBGRAPH,
-    Graph,
-    Node,
-    map_nodes,
-)
+from magneto._trace.graph import BY_VALUES, FIXED, FUNCTION, INPUT, SUBGRAPH, Graph, Node, map_nodes
 
 if TYPE_CHECKING:
     from magneto._record.recorder import Recorder

@@ -61,6 +61,5 @@ def intercept(
         Constant(function),
         Constant(by_mode),
         sequences.new_tuple(found),
-        sequences.new_tuple(args),
-        tables.new_namespace(kwargs),
+        *tables.packed(args, kwargs),
     )

@@ -16,16 +16,16 @@ from magneto._record.polyfills import tensors as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, operations, sizes
-from magneto._record.tensors.operations import SPECIAL_FUNCTIONS, Arguments, Keywords
-from magneto._record.values import Constant, Produced, Result, Value, reals
+from magneto._record.tensors.operands import is_known
+from magneto._record.tensors.operations import SPECIAL_FUNCTIONS
+from magneto._record.values import Arguments, Constant, Keywords, Produced, Result, Value, reals
 from magneto._torch import tensors
-from magneto._trace.graph import FUNCTION
 
 
 def _check(r: Recorder, args: Arguments, kwargs: Keywords) -> None:
     """The first two arguments are the data and its lengths or batch sizes."""
     usual = len(args) > 2 and all(r.type_of(arg) in operations.PLAIN_TENSORS for arg in args[:2])
-    if kwargs or not usual or not operations.is_known(r, inputs.inspect(r, args[1])):
+    if kwargs or not usual or not is_known(r, inputs.inspect(r, args[1])):
         raise Stop(stops.VALUE_DEPENDENT, "a packed sequence")
     sizes.settle_layout(r, args[0])
 
@@ -38,12 +38,12 @@ def _with_varying_lengths(
         return None
     lengths = inputs.inspect(r, args[1])
     # Batch sizes from outside follow a break, and so most likely a backend's refusal.
-    if operations.is_known(r, lengths) or (
+    if is_known(r, lengths) or (
         type(lengths) is not Produced and function is not tensors.pack_padded
     ):
         return None
     call, operands = tensors.call_with_lengths, [Constant(function.__name__), *args]
-    result = operations.record(r, FUNCTION, call, call, call.__name__, operands, {})
+    result = operations.apply_function(r, call, operands)
     r.graph.last_fallible = len(r.graph.nodes) - 1
     return result
 

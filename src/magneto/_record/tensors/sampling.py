@@ -69,10 +69,7 @@ def _source(r: Recorder, generator: Value) -> steps.Step:
     is_default = ambient.is_default_generator
     if r.pin(r.read(is_default(generator.real), steps.CALL, is_default, step)):
         raise Stop(stops.UNSUPPORTED, "naming the default generator")
-    if step not in r.memo:
-        r.memo[step] = saved = steps.Step(steps.CALL, (torch.Generator.get_state, step))
-        r.draws.append(saved)
-        r.undo.insert(0, steps.Step(steps.CALL, (torch.Generator.set_state, step, saved), True))
+    r.save_for_undo(step, torch.Generator.get_state, torch.Generator.set_state)
     return step
 
 

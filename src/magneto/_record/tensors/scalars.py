@@ -10,6 +10,7 @@ import torch
 from magneto._record import limits, pure, sequences, stops
 from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, operations, sizes
+from magneto._record.tensors.operands import is_known
 from magneto._record.values import Constant, Input, Late, Made, Value
 from magneto._torch import tensors
 from magneto._trace import steps
@@ -35,7 +36,7 @@ def item(r: Recorder, tensor: Value) -> Value:
     tensor = inputs.inspect(r, tensor)
     if not all(r.pin(size) == 1 for size in sizes.of(r, tensor)) or tensor.real.is_complex():
         raise Stop(stops.TENSOR_VALUE, "item()")
-    if operations.is_known(r, tensor) and not tensor.real.is_meta:
+    if is_known(r, tensor) and not tensor.real.is_meta:
         return Constant(tensor.real.item())
     copy = _snapshot(r, tensor)
     return Late(copy.real.item(), tensors.TensorBase.item, copy)
@@ -43,7 +44,7 @@ def item(r: Recorder, tensor: Value) -> Value:
 
 def to_list(r: Recorder, tensor: Value) -> Value:
     tensor = inputs.inspect(r, tensor)
-    if operations.is_known(r, tensor) and tensor.real.numel() <= limits.CONTAINER_LENGTH:
+    if is_known(r, tensor) and tensor.real.numel() <= limits.CONTAINER_LENGTH:
         return pure.fresh(r, tensor.real.tolist(), list)
     if tensor.real.ndim == 0:
         return item(r, tensor)

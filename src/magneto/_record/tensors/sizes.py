@@ -105,6 +105,13 @@ def guard_result_structure(
         r.pin(_divide_up(r, size, each))
 
 
+def product(r: Recorder, sizes: list[Value]) -> Value:
+    count = sizes[0] if sizes else Constant(1)
+    for size in sizes[1:]:
+        count = r.compute(operator.mul, count, size)
+    return count
+
+
 def _divide_up(r: Recorder, total: Value, part: Value) -> Value:
     return r.compute(
         operator.neg, r.compute(operator.floordiv, r.compute(operator.neg, total), part)

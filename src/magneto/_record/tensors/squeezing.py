@@ -8,8 +8,17 @@ import torch
 
 from magneto._record.recorder import Recorder
 from magneto._record.tensors import operations, sizes
-from magneto._record.tensors.operations import Arguments, Keywords, special
-from magneto._record.values import Constant, Late, Produced, Result, Unranked, Value
+from magneto._record.tensors.operations import special
+from magneto._record.values import (
+    Arguments,
+    Constant,
+    Keywords,
+    Late,
+    Produced,
+    Result,
+    Unranked,
+    Value,
+)
 
 _INDEX_POSITION = 2
 

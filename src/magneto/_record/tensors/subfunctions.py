@@ -10,7 +10,7 @@ import torch
 
 from magneto._interp.standins import Place
 from magneto._record import speculation, stops
-from magneto._record.stops import Reason, Stop
+from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, operations, outlining, scalars, trees
 from magneto._record.tensors.outlining import Outline, Stretch
 from magneto._record.values import Constant, Handler, Late, Produced, Value
@@ -22,12 +22,6 @@ if TYPE_CHECKING:
     from magneto._torch.stand_ins import StandIns
 
 _CARRIER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
-
-
-def refusal(reason: Reason, detail: str, place: Place | None) -> Stop:
-    stop = Stop(reason, detail)
-    stop.place = place
-    return stop
 
 
 @contextlib.contextmanager
@@ -55,8 +49,7 @@ def plain_tensor(r: Recorder, value: Value) -> Value:
 def carrier(r: Recorder, number: Value) -> Value:
     """A tensor that takes a number into a subgraph or out of one."""
     options: Any = {"dtype": Constant(_CARRIER_TYPES[r.type_of(number)]), "device": Constant("cpu")}
-    full = torch.full
-    return operations.record(r, FUNCTION, full, full, "full", [Constant(()), number], options)
+    return operations.apply_function(r, torch.full, [Constant(()), number], options)
 
 
 class Traced(NamedTuple):
@@ -114,15 +107,15 @@ def _result(r: Recorder, leaf: Value, place: Place | None) -> Value:
     if kind in (int, bool):
         return carrier(r, leaf)
     if kind not in operations.PLAIN_TENSORS:
-        raise refusal(stops.SUBGRAPH_RESULT, f"a function returns a {kind.__name__}", place)
+        raise Stop(stops.SUBGRAPH_RESULT, f"a function returns a {kind.__name__}", place=place)
     return inputs.inspect(r, leaf)
 
 
 def _check_unshared(results: list[Value], stand_ins: StandIns, place: Place | None) -> None:
     if not all(stand_ins.owns(result.real) for result in results):
-        raise refusal(stops.SUBGRAPH_ALIAS, "a tensor from outside it, or a view of one", place)
+        raise Stop(stops.SUBGRAPH_ALIAS, "a tensor from outside it, or a view of one", place=place)
     if len({tensors.storage_id(result.real) for result in results}) < len(results):
-        raise refusal(stops.SUBGRAPH_ALIAS, "two tensors that share memory", place)
+        raise Stop(stops.SUBGRAPH_ALIAS, "two tensors that share memory", place=place)
 
 
 def lift(r: Recorder, outlines: Sequence[Outline], *, carries_floats: bool) -> dict[Node, Value]:

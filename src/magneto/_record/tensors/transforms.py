@@ -120,7 +120,7 @@ def _computing(step: Any, original: Any) -> None:
             real, args[0].node = _add(r, step, args)
             args[0].node.result = inputs.metadata_of(real)
             return args[0]
-        result = operations.record(r, FUNCTION, step, step, step.__name__, list(args), kwargs)
+        result = operations.apply_function(r, step, list(args), kwargs)
         if step is transforms.make_dual:
             Levels.of(r).made_dual(r.graph.nodes[-1], args[0].real)
         parts = [result] if isinstance(result, Produced) else sequences.values(r, result)

@@ -12,12 +12,12 @@ import torch
 from magneto._bytecode.instructions import NULL
 from magneto._record import pure, sequences, stops
 from magneto._record.libraries.arrays import host
-from magneto._record.libraries.arrays.host import Arguments, Keywords, Traits
+from magneto._record.libraries.arrays.host import Traits
 from magneto._record.libraries.arrays.values import GraphArray, Phase, tensor_under
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Abandon, Stop
 from magneto._record.tensors import inputs, operations
-from magneto._record.values import Constant, Input, Value
+from magneto._record.values import Arguments, Constant, Input, Keywords, Value
 from magneto._torch import tensors, transforms
 from magneto._trace import arrays as replay
 from magneto._trace import steps
@@ -50,7 +50,7 @@ def to_tensor(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> 
     name = function.__name__
     if "requires_grad" in kwargs and pure.literal(r, kwargs["requires_grad"]):
         raise Stop(stops.AUTOGRAD, f"{name}(requires_grad=True)")
-    if r.modes.entry[1] and not torch.is_inference_mode_enabled():
+    if r.modes.entry.inference and not torch.is_inference_mode_enabled():
         raise Stop(stops.UNSUPPORTED, f"{name}, on leaving inference mode,")
     if tensor := tensor_under(args[0]):
         return _from_graph(r, function, tensor, args, kwargs)

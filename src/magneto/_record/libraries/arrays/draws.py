@@ -15,8 +15,6 @@ from magneto._record.registry import handles, methods
 from magneto._record.stops import Stop
 from magneto._record.values import NONE, Input, Value
 from magneto._trace import arrays as replay
-from magneto._trace import steps
-from magneto._trace.steps import Step
 
 _CLASSES = (np.random.RandomState, np.random.Generator)
 _DRAWS = """rand randn randint integers random:3 random_sample uniform normal standard_normal:3 beta
@@ -40,10 +38,7 @@ def _register(function: Any, traits: Traits, positional: int | None) -> None:
         except Stop:
             replay.set_state(owner.real, state)
             raise
-        if owner.step not in r.memo:
-            r.memo[owner.step] = saved = Step(steps.CALL, (replay.state_of, owner.step))
-            r.draws.append(saved)
-            r.undo.insert(0, Step(steps.CALL, (replay.set_state, owner.step, saved), True))
+        r.save_for_undo(owner.step, replay.state_of, replay.set_state)
         return call.finish(real)
 
 

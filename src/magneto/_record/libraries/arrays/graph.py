@@ -15,7 +15,7 @@ import torch
 
 from magneto._record import pure, sequences, stops
 from magneto._record.libraries.arrays import conversions, host
-from magneto._record.libraries.arrays.host import Arguments, Keywords, Traits
+from magneto._record.libraries.arrays.host import Traits
 from magneto._record.libraries.arrays.values import (
     SCALAR_TYPES,
     GraphArray,
@@ -26,7 +26,18 @@ from magneto._record.recorder import Recorder
 from magneto._record.registry import HandlerT
 from magneto._record.stops import Stop
 from magneto._record.tensors import sizes
-from magneto._record.values import FALSE, NONE, Constant, Late, Made, Value, reals
+from magneto._record.values import (
+    FALSE,
+    NONE,
+    Arguments,
+    Constant,
+    Keywords,
+    Late,
+    Made,
+    Value,
+    named_reals,
+    reals,
+)
 from magneto._torch import tensors
 from magneto._trace import arrays as replay
 
@@ -113,7 +124,7 @@ class _Translator:
         """A function, or a method by its name."""
         function = getattr(tensors.TensorBase, target) if type(target) is str else target
         try:  # an error here would not be the program's own
-            function(*reals(args), **{name: value.real for name, value in kwargs.items()})
+            function(*reals(args), **named_reals(kwargs))
         except Exception:
             raise self.refuse() from None
         return conversions.add_node(self.r, target, *args, **kwargs)
@@ -185,7 +196,7 @@ def apply(r: Recorder, function: Any, traits: Traits, args: Arguments, kwargs: K
     except TypeError:
         raise translator.refuse() from None
     try:
-        named = {name: value.real for name, value in kwargs.items()}
+        named = named_reals(kwargs)
         wanted = translator.wanted = replay.strictly(function, *reals(args), **named)
     except Exception:
         raise Stop(stops.RAISES, traits.name) from None

@@ -15,7 +15,7 @@ import torch
 from magneto._record import handlers, pure, sequences, stops
 from magneto._record.handlers.primitives import loaded_module
 from magneto._record.libraries.arrays import conversions, graph, host
-from magneto._record.libraries.arrays.host import Arguments, Keywords, Traits
+from magneto._record.libraries.arrays.host import Traits
 from magneto._record.libraries.arrays.values import (
     DTYPE_TYPES,
     SCALAR_TYPES,
@@ -34,7 +34,18 @@ from magneto._record.registry import (
 )
 from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, operations, scalars, sizes
-from magneto._record.values import FALSE, LITERAL_TYPES, Constant, Handler, Result, Value, reals
+from magneto._record.tensors.kinds import OPERATOR_METHODS, OUT_OF_PLACE
+from magneto._record.values import (
+    FALSE,
+    LITERAL_TYPES,
+    Arguments,
+    Constant,
+    Handler,
+    Keywords,
+    Result,
+    Value,
+    reals,
+)
 from magneto._torch import tensors
 
 _Declining = Callable[[Recorder, Any, Arguments, Keywords], Result | None]
@@ -173,32 +184,9 @@ def _chained(handler: _Declining, function: Any, earlier: Handler) -> Handler:
 
 _LEFT_TO_NUMPY = (operator.add, operator.sub, operator.mul, operator.truediv)
 _INVOLVED = SCALAR_TYPES | {np.ndarray}
-_BINARY = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-]
-_IN_PLACE = [getattr(operator, f"__i{name}__") for name in _BINARY]
-_OUT_OF_PLACE = dict(
-    zip(_IN_PLACE, [getattr(operator, f"__{name}__") for name in _BINARY], strict=True)
-)
-_OTHERS = [
-    getattr(operator, name)
-    for name in ["eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "invert", "abs"]
-]
 
 
-@_before(*_IN_PLACE, *_OUT_OF_PLACE.values(), *_OTHERS, abs)
+@_before(*OPERATOR_METHODS, abs)
 def _operator(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Result | None:
     kinds = [type(arg.real) for arg in args]
     if kwargs or not 1 <= len(args) <= 2:
@@ -218,11 +206,11 @@ def _operator(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> 
         return None
     if not all(is_numpy(arg.real) or pure.is_plain(arg.real) for arg in args):
         return None
-    writes = function in _OUT_OF_PLACE and kinds[0] is np.ndarray
-    if function in _OUT_OF_PLACE and not writes:
+    writes = function in OUT_OF_PLACE and kinds[0] is np.ndarray
+    if function in OUT_OF_PLACE and not writes:
         if kinds[0] is list:
             return None
-        function = _OUT_OF_PLACE[function]
+        function = OUT_OF_PLACE[function]
     return _call(r, function, Traits(function.__name__, writes, elementwise=True), args, {})
 
 
@@ -282,19 +270,12 @@ def _exact(r: Recorder, array: Value) -> Value:
 
 _FIELDS = vars(np.ndarray)
 gets(_FIELDS["shape"])(lambda r, array: sequences.new_tuple(_sizes(r, array)))
+gets(_FIELDS["size"])(lambda r, array: sizes.product(r, _sizes(r, array)))
 gets(_FIELDS["T"])(lambda r, array: r.call(Constant(np.ndarray.transpose), [array], {}))
 for _name in ("dtype", "ndim", "itemsize"):
     gets(_FIELDS[_name])(lambda r, array, n=_name: Constant(getattr(_exact(r, array).real, n)))
 for _name in ("real", "imag"):
     gets(_FIELDS[_name])(lambda r, array, n=_name: r.call(Constant(getattr(np, n)), [array], {}))
-
-
-@gets(_FIELDS["size"])
-def _size(r: Recorder, array: Value) -> Value:
-    count: Value = Constant(1)
-    for size in _sizes(r, array):
-        count = r.compute(operator.mul, count, size)
-    return count
 
 
 @handles(np.ndarray.__len__)

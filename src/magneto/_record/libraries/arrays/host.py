@@ -21,14 +21,21 @@ from magneto._record.libraries.arrays.values import (
 )
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Stop
-from magneto._record.values import NUMBER_TYPES, Constant, Drawn, Input, Late, Value
+from magneto._record.values import (
+    NUMBER_TYPES,
+    Arguments,
+    Constant,
+    Drawn,
+    Input,
+    Keywords,
+    Late,
+    Value,
+    named_reals,
+)
 from magneto._trace import arrays as replay
 from magneto._trace import steps
 from magneto._trace.naming import path_of
 from magneto._trace.steps import Step
-
-Arguments = list[Value]
-Keywords = dict[str, Value]
 
 _DTYPE_CLASSES = {*SCALAR_TYPES, *NUMBER_TYPES, complex, np.integer, np.floating, np.number}
 
@@ -50,8 +57,7 @@ def as_host_array(r: Recorder, value: Value) -> HostArray:
     if owner.content is None:
         if owner.real.dtype.type not in SCALAR_TYPES:
             raise Stop(stops.UNSUPPORTED, f"an array of {owner.real.dtype.name}")
-        form = r.read(None, steps.CALL, replay.form_of, owner.step)
-        r.guard(steps.EQUALS, form.step, replay.form_of(owner.real))
+        r.guard_answer(replay.form_of(owner.real), replay.form_of, owner.step)
         owner.content = HostArray(owner.real, Memory(Phase.GUARDS, Sharing(owner)), owner.step)
     return owner.content  # type: ignore[no-any-return]
 
@@ -85,7 +91,7 @@ class Call:
         self._function = function
         self._traits = traits
         self._args = [arg.real for arg in args]
-        self._kwargs = {name: value.real for name, value in kwargs.items()}
+        self._kwargs = named_reals(kwargs)
         self.arrays: list[HostArray] = []
         self._given: list[Value] = []  # the same, as the program has them
         self._numbers: list[Value] = []  # those that vary
