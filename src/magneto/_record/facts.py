@@ -190,9 +190,12 @@ class Facts:
         if value.fixed:
             return real
         if type(value) is not Input:
-            if type(value) in (Late, Drawn):
-                raise Stop(stops.TENSOR_VALUE, "a number that changes with every call")
-            raise Stop(stops.UNSUPPORTED, f"this use of a new {type(real).__name__}")
+            if type(value) is Late:
+                raise Stop(stops.TENSOR_VALUE, "a number from a tensor or a clock")
+            if type(value) is Drawn:
+                raise Stop(stops.DRAWN_VALUE, "a test of it, or its exact value")
+            what = "an id()" if type(value) is Address else f"a new {type(real).__name__}"
+            raise Stop(stops.UNSUPPORTED, f"this use of {what}")
         if type(real) in LITERAL_TYPES:
             if self.hints.impatient and type(real) is not bool and self.is_varying(value):
                 raise Stop(stops.CHANGING_VALUE, describe(value.step))

@@ -105,7 +105,7 @@ def enter(
     )
     if slots is None:
         if type(function) is Constant:
-            raise Stop(stops.RAISES, "a call with these arguments")
+            raise Stop(stops.UNSUPPORTED, "a call with these arguments")
         for name in ("__qualname__", "__defaults__", "__kwdefaults__"):
             r.type_of(fields.of_function(r, function, name))
         if (shown := fields.of_function(r, function, "__qualname__")).step is not None:

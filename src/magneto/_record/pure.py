@@ -116,8 +116,7 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
     for operand in operands:
         if type(operand) is not Constant:
             if not is_plain(operand.real):
-                kind = type(operand.real).__name__
-                raise Stop(stops.UNSUPPORTED, f"{name_of(function)} of a {kind}")
+                raise not_plain(function, operand)
             unfixed += [leaf for leaf in leaves(r, operand) if not leaf.fixed]
         elif type(operand.real) is frozenset:
             set_order.note(r, operand.real)
@@ -126,7 +125,7 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
     if unguardable and (
         kwargs or not (_is_total(r, function, args) or domains.assume_defined(r, function, args))
     ):
-        raise Stop(stops.TENSOR_VALUE, f"an operand of {name_of(function)}")
+        raise _too_late(function, unguardable)
     try:
         real = function(*reals(args), **named_reals(kwargs))
     except Exception as error:
@@ -158,6 +157,17 @@ def compute(r: Recorder, function: Any, args: Sequence[Value], kwargs: dict[str,
     for leaf in varying:
         r.pin(leaf)
     return fresh(r, real, function)
+
+
+def not_plain(function: Any, operand: Value) -> Stop:
+    if issubclass(type(operand.real), torch.Tensor):
+        return Stop(stops.TENSOR_FOR_NUMBER, name_of(function))
+    return Stop(stops.UNSUPPORTED, f"{name_of(function)} of a {type(operand.real).__name__}")
+
+
+def _too_late(function: Any, operands: list[Value]) -> Stop:
+    reason = stops.TENSOR_VALUE if Late in map(type, operands) else stops.DRAWN_VALUE
+    return Stop(reason, f"an operand of {name_of(function)}")
 
 
 def _formula_key(function: Any, args: Sequence[Value]) -> tuple[Any, ...]:
@@ -222,7 +232,7 @@ def _unguardable(
     r: Recorder, real: Any, function: Any, args: Sequence[Value], varying: list[Value]
 ) -> Value:
     if type(real) not in (*NUMBER_TYPES, str):
-        raise Stop(stops.TENSOR_VALUE, f"an operand of {name_of(function)}")
+        raise _too_late(function, varying)
     if not any(type(leaf) is Late for leaf in varying):
         try:
             operands = [arg.step or r.entry_operand(arg) for arg in args if is_scalar(arg.real)]

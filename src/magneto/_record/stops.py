@@ -30,13 +30,37 @@ TENSOR_VALUE = Reason(
     "Choose with torch.where or torch.cond, or convert it to Python after the compiled call.",
     inspects_stack=False,
 )
+TO_LIST = TENSOR_VALUE._replace(
+    cause="tolist() of {} is not recorded",
+    remedy="Return the tensor, and convert it after the compiled call.",
+)
+ONLY_NUMPY = TENSOR_VALUE._replace(
+    cause="only NumPy can compute this form of {}, and its operand comes from a tensor",
+    remedy="Use torch's operation, or call it after the compiled call.",
+)
+TENSOR_FOR_NUMBER = Reason(
+    "tensor-value",
+    "{} takes plain data, and is given a tensor",
+    "Use torch's operation, or pass the tensor's item().",
+)
+DRAWN_VALUE = Reason(
+    "drawn-value",
+    "Python needs a value that a random draw or a clock gives anew on each call ({})",
+    "Get it before the compiled call and pass it in, or use it only in arithmetic.",
+    inspects_stack=False,
+)
 VALUE_DEPENDENT = Reason(
     "value-dependent",
     "the result of {} depends on tensor values in a way that the graph cannot hold",
     "Use an operation with fixed sizes, such as torch.where with a mask.",
 )
-UNKNOWN_CALL = Reason("unknown-call", "what {} reads and writes is not known", _MOVE_OUT)
+UNKNOWN_CALL = Reason("unknown-call", "the effects of {} are not known", _MOVE_OUT)
 UNSUPPORTED = Reason("unsupported", "{} cannot be recorded", _MOVE_OUT)
+UNPRINTABLE = Reason(
+    "unsupported",
+    "output waits for the graph, and a {} could change in the meantime",
+    "Pass its text, as an f-string gives it.",
+)
 AUTOGRAD = Reason(
     "autograd", "{} works on the autograd graph itself", "Call it outside the compiled function."
 )
@@ -48,7 +72,7 @@ BACKWARD = Reason(
 TENSOR_METADATA = Reason(
     "tensor-metadata",
     "{} changes a tensor's sizes, storage or requires_grad in place",
-    "Use the out-of-place form.",
+    "Do it before the compiled call, or use the out-of-place form.",
 )
 RAISES = Reason("raises", "{} raises here", "Test for the condition instead of catching the error.")
 TIMED = Reason(

@@ -48,7 +48,7 @@ def _converter(function: Any, result: type | None, *names: str) -> Any:
         name = next((name for name in names if r.lookup(cls, name)), None)
         by_value = function is operator.index and issubclass(cls, int)
         if name is None or by_value or (len(args) > 1 and function is not round):
-            raise Stop(stops.UNSUPPORTED, f"{function.__name__}() of a {cls.__name__}")
+            raise pure.not_plain(function, args[0])
         if result is None or cls is torch.Tensor:
             return attributes.call_special(r, args[0], name, list(args[1:]))  # type: ignore[return-value]
         return r.run(

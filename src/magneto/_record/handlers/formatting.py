@@ -44,8 +44,9 @@ def holds_only_data(real: Any, depth: int = 6) -> bool:
 
 
 def printable(r: Recorder, values: Any) -> list[Value]:
-    if not all(holds_only_data(value.real) for value in values):
-        raise Stop(stops.UNSUPPORTED, "formatting an object that has its own way to")
+    for value in values:
+        if not holds_only_data(value.real):
+            raise Stop(stops.UNPRINTABLE, type(value.real).__name__)
     return [_with_tensors_as_they_are(r, value) for value in values]
 
 

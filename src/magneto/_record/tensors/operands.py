@@ -10,13 +10,7 @@ import torch
 from magneto._record import pure, sequences, stops
 from magneto._record.stops import Stop
 from magneto._record.tensors import inputs, kinds
-from magneto._record.values import (
-    NUMBER_TYPES,
-    Constant,
-    Late,
-    Produced,
-    Value,
-)
+from magneto._record.values import NUMBER_TYPES, Constant, Late, Produced, Value
 from magneto._torch import dispatch, tensors
 from magneto._trace.graph import FIXED, Node, map_nodes
 
@@ -35,8 +29,6 @@ class NotAnOperand(Stop):
 
 
 class Operands:
-    """Of one operation."""
-
     def __init__(
         self, r: Recorder, name: str, custom: bool, is_method: bool, in_order: bool
     ) -> None:

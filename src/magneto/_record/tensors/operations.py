@@ -274,6 +274,8 @@ def _check_result(
         if not probe.written and not (probe.ran and "assert" in name) and name != "__setitem__":
             raise Stop(stops.UNKNOWN_CALL, name)
     elif not _holds_only_tensors(result):
+        if isinstance(result, torch.Tensor):
+            raise Stop(stops.UNSUPPORTED, f"the sparse, nested or quantized result of {name}")
         raise Stop(stops.TENSOR_VALUE if probe.reads_values else stops.UNKNOWN_CALL, name)
 
 

@@ -9,12 +9,7 @@ import torch
 
 from magneto._record import sequences
 from magneto._record.tensors import inputs, kinds
-from magneto._record.values import (
-    NONE,
-    Constant,
-    Produced,
-    Value,
-)
+from magneto._record.values import NONE, Constant, Produced, Value
 from magneto._torch import tensors
 from magneto._trace.graph import FIXED, FUNCTION, Node
 

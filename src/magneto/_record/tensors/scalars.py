@@ -49,12 +49,14 @@ def to_list(r: Recorder, tensor: Value) -> Value:
     if tensor.real.ndim == 0:
         return item(r, tensor)
     shape = sizes.of(r, tensor)
-    if tensor.real.numel() > limits.LISTED_ELEMENTS or tensor.real.is_complex():
-        raise Stop(stops.TENSOR_VALUE, "tolist()")
+    if tensor.real.is_complex():
+        raise Stop(stops.TO_LIST, "complex numbers")
+    if tensor.real.numel() > limits.LISTED_ELEMENTS:
+        raise Stop(stops.TO_LIST, f"over {limits.LISTED_ELEMENTS} elements")
     for size in shape if r.hints.fullgraph else ():
         r.pin(size)
     if not all(size.fixed for size in shape):
-        raise Stop(stops.TENSOR_VALUE, "tolist()")
+        raise Stop(stops.TO_LIST, "a tensor whose sizes vary")
     copy = _snapshot(r, tensor)
     return _nested(Late(copy.real.tolist(), tensors.TensorBase.tolist, copy))
 

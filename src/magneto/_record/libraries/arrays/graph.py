@@ -75,7 +75,7 @@ class _Translator:
         self.operands: list[tuple[Any, Value]] = []  # the arrays, each with its tensor
 
     def refuse(self) -> Stop:
-        return Stop(stops.TENSOR_VALUE, f"an operand of {self.name}, which only NumPy can compute")
+        return Stop(stops.ONLY_NUMPY, self.name)
 
     def require(self, condition: Any) -> None:
         if not condition:
