@@ -83,15 +83,11 @@ def causes(collection: Collection) -> list[Cause]:
 def changes(compile: Compile) -> Iterator[Change]:
     """Takes apart the line that `_runtime.comparing.summary` made."""
     rest = compile.record.recompile.removesuffix("; and more")
-    if not rest:
-        return
-    from magneto._trace.wording import one_line
-
-    for filename, line in compile.read_at:
-        head, found, tail = f"{rest}; ".partition(one_line(f", read at {filename}:{line}; "))
-        if found:
-            *unplaced, placed = _BETWEEN_CHANGES.split(head)
+    for place in compile.read_at:
+        # The path is in the line in some shorter form, so its number is what finds it.
+        if found := re.search(rf", read at (?:(?!, read at ).)*?:{place[1]}(?:; |$)", rest):
+            *unplaced, placed = _BETWEEN_CHANGES.split(rest[: found.start()])
             yield from (Change(text, None) for text in unplaced)
-            yield Change(placed, (filename, line))
-            rest = tail.removesuffix("; ")
+            yield Change(placed, place)
+            rest = rest[found.end() :]
     yield from (Change(text, None) for text in _BETWEEN_CHANGES.split(rest) if text)
