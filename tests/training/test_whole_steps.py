@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.optim import lr_scheduler
 
 import magneto
-from support import CountingBackend
+from support import CountingBackend, run_python
 
 OPTIMIZERS = {
     "sgd": lambda params, **form: optim.SGD(params, 0.1, 0.9, weight_decay=0.01, **form),
@@ -401,3 +401,22 @@ def test_lbfgs_compiles_its_closure_and_not_its_growing_history(search):
     backend = CountingBackend("aot_eager")
     compare(program, backend, tolerance=0, fullgraph=False)
     assert len(backend.graphs) <= 4 and backend.runs >= 12
+
+
+def test_a_call_records_while_another_thread_makes_the_first_optimizer(tmp_path):
+    """That imports Dynamo, which is in `sys.modules` long before it is whole."""
+    source = """
+        import sys, threading, time, torch, magneto
+
+        compiled = magneto.compile(lambda x: x.sin(), backend="eager")
+        assert "torch._dynamo" not in sys.modules
+        thread = threading.Thread(target=torch.optim.SGD, args=([torch.ones(1)],))
+        thread.start()
+        while "torch._dynamo" not in sys.modules and thread.is_alive():
+            time.sleep(0.001)
+        for x in torch.rand(2, 3):
+            assert torch.equal(compiled(x), x.sin())
+        print(magneto.stats(compiled).recordings, magneto.stats(compiled).graph_runs)
+    """
+    done = run_python(source, tmp_path, MAGNETO_CACHE="0")
+    assert done.stdout.split() == ["1", "1"], done.stderr

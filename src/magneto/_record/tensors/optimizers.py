@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 from functools import partial
+from importlib import import_module
 from types import CellType, FunctionType
 from typing import Any
 
@@ -20,6 +20,7 @@ from magneto._record.tensors.operations import Arguments, Keywords
 from magneto._record.values import FALSE, NONE, Constant, Input, Result, Value
 from magneto._torch import optimizers
 
+_DYNAMO = import_module("torch._dynamo")  # waits, if another thread is still importing it
 _SCHEDULER_COUNTS = ("last_epoch", "_step_count")
 _SEARCH = stops.Reason(
     "tensor-value",
@@ -29,7 +30,7 @@ _SEARCH = stops.Reason(
 )
 
 
-@handles(sys.modules["torch._dynamo"].graph_break)
+@handles(_DYNAMO.graph_break)
 def _dynamo_break(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
     if optimizers.is_own_code(r.frames[-1].routine.code):
         return NONE
@@ -38,7 +39,7 @@ def _dynamo_break(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
 
 # The first use of torch.compile in a process puts the second kind around `_init_group`.
 @handles_closures_of(optimizers.UNTRACED_BY_DYNAMO)
-@handles_closures_of(sys.modules["torch._dynamo"].disable(lambda: None))
+@handles_closures_of(_DYNAMO.disable(lambda: None))
 def _untraced(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result | None:
     original = vars(callee.real).get("__wrapped__")
     if not optimizers.is_own_code(getattr(original, "__code__", None)):
