@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -109,3 +111,13 @@ def keep_evidence_with(write: Callable[[str, Exception], str]) -> None:
 
 def forget_warnings() -> None:
     _warned.clear()
+
+
+def keep_status_of_interrupt() -> None:
+    """For `atexit`. CPython ends by SIGINT only if the last source that it ran was interrupted.
+
+    Saving traces or a report runs some, as every new named tuple does, after the program's end.
+    """
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import threading
 import warnings
@@ -14,7 +15,7 @@ from torch import nn
 import magneto
 from magneto._record import sequences, session
 from magneto._record.tensors import builder
-from support import CountingBackend
+from support import CountingBackend, run_python
 
 PACKAGE = os.path.dirname(magneto.__file__)
 
@@ -250,3 +251,13 @@ def test_recording_frees_intermediates_when_eager_does():
     finally:
         gc.enable()
     assert max(most) == 1 and magneto.stats(compiled).graphs == 1
+
+
+def test_a_program_that_is_interrupted_before_its_trace_is_saved_ends_by_the_signal(tmp_path):
+    source = """
+        import signal, torch, magneto
+
+        magneto.compile(lambda x: x.sin(), backend="eager")(torch.ones(2))
+        signal.raise_signal(signal.SIGINT)
+    """
+    assert run_python(source, tmp_path).returncode == -signal.SIGINT

@@ -5,28 +5,18 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import sys
 
 import magneto
+from magneto._errors import keep_status_of_interrupt
 
 FILES_VARIABLE = "_MAGNETO_RUN_FILES"  # the paths of the report and the trace, as JSON
 
 
 def serve() -> None:
     magneto.install()
-    atexit.register(_keep_status_of_interrupt)
+    atexit.register(keep_status_of_interrupt)
     if files := os.environ.pop(FILES_VARIABLE, None):  # a child must not write them too
         _collect_until_exit(files)
-
-
-def _keep_status_of_interrupt() -> None:
-    """CPython ends by SIGINT only if the last source text that it ran was interrupted.
-
-    Saving traces or a report runs some, as every new named tuple does, after the program's end.
-    """
-    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
-        with contextlib.suppress(KeyboardInterrupt):
-            exec("raise KeyboardInterrupt")
 
 
 def _collect_until_exit(files: str) -> None:

@@ -7,6 +7,7 @@ daemon, so Python lets it finish at exit. Saving runs no code of the user's or o
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import time
@@ -19,7 +20,7 @@ import torch
 
 from magneto._backends import GraphInput
 from magneto._collector import collecting_seldom
-from magneto._errors import report_fault
+from magneto._errors import keep_status_of_interrupt, report_fault
 from magneto._interp.frames import Position
 from magneto._runtime.shelves import Stock, log
 from magneto._store import index, layout, location
@@ -132,6 +133,7 @@ class _Saver:
 
 
 _saver = _Saver()
+atexit.register(keep_status_of_interrupt)
 if hasattr(os, "register_at_fork"):
     # A child must inherit no lock that a save holds, and what is pending is the parent's to save.
     os.register_at_fork(
