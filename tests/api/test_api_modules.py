@@ -342,3 +342,17 @@ def test_dropping_the_module_frees_its_weights_without_the_collector():
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("is_child", [False, True])
+def test_a_checkpoint_of_torchs_compiled_module_loads(is_child):
+    def build(compile):
+        model = compile(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        return nn.ModuleDict({"child": model}) if is_child else model
+
+    saved, ours = build(torch.compile).state_dict(), build(jit)
+    keys = list(saved)
+    assert all("_orig_mod." in key for key in keys)
+    ours.load_state_dict(saved)
+    assert_same(list(ours.state_dict().values()), list(saved.values()))
+    assert list(saved) == keys

@@ -157,6 +157,15 @@ class CompiledModule:
             return memo[id(self)]
         return wrap_module(original, self._magneto_compilation.request)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, /, *rest: Any) -> Any:
+        """Also takes the keys of torch's compiled module. `state` is torch's copy of the user's."""
+        theirs = f"{prefix}_orig_mod."
+        if "_orig_mod" not in self._modules:
+            for key in [key for key in state if key.startswith(theirs)]:
+                if (own := prefix + key.removeprefix(theirs)) not in state:
+                    state[own] = state.pop(key)
+        return self._orig_mod._load_from_state_dict(state, prefix, *rest)
+
     def _replicate_for_data_parallel(self) -> Any:
         replica = self._orig_mod._replicate_for_data_parallel()
         return wrap_module(replica, self._magneto_compilation.request)
