@@ -5,13 +5,15 @@ Variables are read at each use, so no setting belongs on the path of a replayed 
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from magneto import _stances
+from magneto._blocks import OpenBlocks, Replaced, calling_within
+from magneto._marks import control
 
 T = TypeVar("T")
 
@@ -19,6 +21,7 @@ LOG_TOPICS = (
     *("breaks", "recompiles", "guards", "graphs"),
     *("cache", "tiers", "cuda_graphs", "backends", "distributed"),
 )
+_UNCHOSEN = object()
 _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
 _WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
 
@@ -69,6 +72,7 @@ _TOPICS = _Kind(f'"all", or some of {", ".join(LOG_TOPICS)}', str, _topics)
 class _Setting(Generic[T]):
     def __init__(self, kind: _Kind, default: T, meaning: str, also: str | None = None) -> None:
         self.kind, self.default, self.__doc__, self._also = kind, default, meaning, also
+        self.patches = OpenBlocks()
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name, self.variable = name, f"MAGNETO_{name.upper()}"
@@ -88,10 +92,10 @@ class _Setting(Generic[T]):
         return self.default
 
     def __set__(self, config: Config, value: T) -> None:
-        config._choose({self.name: self.checked(value)})
+        config._choose(self.name, self.checked(value))
 
     def __delete__(self, config: Config) -> None:
-        config._choose({}, without=[self.name])
+        config._choose(self.name, _UNCHOSEN)
 
     def checked(self, value: Any, name: str | None = None) -> Any:
         if value is None and self.default is None:
@@ -156,33 +160,59 @@ class Config:
     def __init__(self) -> None:
         object.__setattr__(self, "_chosen", {})
 
+    @control
     def patch(self, **settings: Any) -> Any:
         """Changes settings for a `with` block, or for the calls of a function that it decorates."""
-        return self._patched({name: _named(name).checked(v) for name, v in settings.items()})
+        return _Patch({name: _named(name).checked(value) for name, value in settings.items()})
 
-    @contextlib.contextmanager
-    def _patched(self, settings: dict[str, Any]) -> Iterator[None]:
-        before = {name: self._chosen[name] for name in settings if name in self._chosen}
-        self._choose(settings)
-        try:
-            yield
-        finally:
-            self._choose(before, without=settings.keys() - before.keys())
-
-    def _choose(self, settings: dict[str, Any], without: Iterable[str] = ()) -> None:
-        self._chosen.update(settings)
-        for name in without:
+    def _choose(self, name: str, value: Any) -> None:
+        if value is _UNCHOSEN:
             self._chosen.pop(name, None)
+        else:
+            self._chosen[name] = value
         _stances.note_whether_disabled(self._chosen.get("disable", False))
 
     def __setattr__(self, name: str, value: Any) -> None:
         _named(name).__set__(self, value)
+
+    def __delattr__(self, name: str) -> None:
+        _named(name).__delete__(self)
+
+    def __reduce__(self) -> str:
+        return "config"
 
     def __getattr__(self, name: str) -> _Setting[Any]:
         return _named(name)  # reached only by a name that is none
 
     def __repr__(self) -> str:
         return f"magneto.config({', '.join(f'{n}={getattr(self, n)!r}' for n in SETTINGS)})"
+
+
+class _Patch:
+    _changing = threading.RLock()
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._open: list[dict[str, Replaced]] = []
+
+    @control
+    def __enter__(self) -> None:
+        replaced = {}
+        with self._changing:
+            for name, value in self._settings.items():
+                replaced[name] = SETTINGS[name].patches.begin(config._chosen.get(name, _UNCHOSEN))
+                config._choose(name, value)
+            self._open.append(replaced)
+
+    @control
+    def __exit__(self, *error: object) -> None:
+        with self._changing:
+            for name, replaced in self._open.pop().items():
+                now = config._chosen.get(name, _UNCHOSEN)
+                config._choose(name, SETTINGS[name].patches.end(replaced, now))
+
+    def __call__(self, fn: Any) -> Any:
+        return calling_within(self, fn, "config.patch")
 
 
 SETTINGS = {name: each for name, each in vars(Config).items() if isinstance(each, _Setting)}

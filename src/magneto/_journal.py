@@ -16,6 +16,7 @@ from dataclasses import asdict, astuple, dataclass, field, fields
 from typing import Any, NamedTuple
 
 from magneto._config import config
+from magneto._marks import control
 
 RECORDED, LOADED = "recorded", "loaded"
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -155,6 +156,7 @@ def _trim() -> None:
             _records.popleft()
 
 
+@control
 def records() -> Records:
     """A record of each of the latest compiles, up to `config.record_limit`, oldest first.
 
@@ -164,6 +166,7 @@ def records() -> Records:
     return Records(map(copy.copy, _records.copy()))
 
 
+@control
 def clear_records() -> None:
     """Forgets what `records()` would give. Traces and counts stay."""
     _records.clear()

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 SKIPPED, CONSTANT, ALLOWED, DISALLOWED = "skipped", "constant", "allowed", "disallowed"
 SUBSTITUTED, FOLDED = "substituted", "substituted, or folded for constants"
+CONTROL = "control"
+
+Target = TypeVar("Target", bound=Callable[..., Any])
 
 # A module's mark is `(recursive, reason)` in its `__dict__`, and so is copied and saved with it.
 DISABLED_MODULE = "_magneto_disabled"
@@ -32,6 +35,12 @@ def mark(target: Any, kind: str, substitute: Any = None) -> None:
     except TypeError:
         holder = target
     table[key] = Mark(kind, substitute, holder)
+
+
+def control(function: Target) -> Target:
+    """For a function that works on Magneto's own state. A call is one break, and is not traced."""
+    mark(function, CONTROL)
+    return function
 
 
 def disabling(function: Any, reason: str | None) -> Callable[..., Any]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from magneto._blocks import OpenBlocks, Replaced
 
 FORCE_EAGER, EAGER_ON_RECOMPILE = "force_eager", "eager_on_recompile"
 FAIL_ON_RECOMPILE = "fail_on_recompile"
@@ -20,20 +21,24 @@ class Stance(NamedTuple):
 
 
 class _Thread(threading.local):
-    stance: Stance | None = None
+    def __init__(self) -> None:
+        self.blocks: list[ThreadBlock] = []
 
 
 DEFAULT = Stance()
 unusual: list[None] = []  # empty only if every thread has the default; all that a usual call reads
 _process = DEFAULT
+_process_blocks = OpenBlocks()
 _is_disabled = False
 _thread = _Thread()
-_changing = threading.Lock()
+_changing = threading.RLock()
 
 
 def current() -> Stance:
-    own = _thread.stance
-    return _process if own is None else own
+    stance = _process
+    for block in _thread.blocks:
+        stance = block.change(stance)
+    return stance
 
 
 def set_for_process(stance: Stance) -> Stance:
@@ -48,6 +53,17 @@ def set_for_process(stance: Stance) -> Stance:
     return before
 
 
+def begin_for_process(stance: Stance, before: Stance | None) -> Replaced:
+    """`before` is given if the stance has been set already."""
+    with _changing:
+        return _process_blocks.begin(before or set_for_process(stance))
+
+
+def end_for_process(replaced: Replaced) -> None:
+    with _changing:
+        set_for_process(_process_blocks.end(replaced, _process))
+
+
 def note_whether_disabled(is_disabled: bool) -> None:
     """By `config.disable`, which a usual call does not read either."""
     global _is_disabled
@@ -59,18 +75,31 @@ def note_whether_disabled(is_disabled: bool) -> None:
         _is_disabled = is_disabled
 
 
-@contextlib.contextmanager
-def in_this_thread(stance: Stance) -> Iterator[None]:
-    before = _thread.stance
-    unusual.append(None)
-    _thread.stance = stance
-    try:
-        yield
-    finally:
-        _thread.stance = before
+class ThreadBlock:
+    """Changes the stance of the thread that enters it.
+
+    Those of generators and tasks end in any order, and a generator's even in another thread.
+    """
+
+    def __init__(self, change: Callable[[Stance], Stance]) -> None:
+        self.change = change
+        self._entered: dict[int, list[ThreadBlock]] = {}  # the blocks of those threads, by id
+
+    def __enter__(self) -> None:
+        unusual.append(None)
+        self._entered[id(_thread.blocks)] = _thread.blocks
+        _thread.blocks.append(self)
+
+    def __exit__(self, *error: object) -> None:
+        threads = _thread.blocks, *self._entered.values()
+        blocks = next(each for each in threads if self in each)
+        del blocks[-1 - blocks[::-1].index(self)]
         unusual.pop()
 
 
-def recording_nothing() -> contextlib.AbstractContextManager[None]:
-    now = current()
-    return in_this_thread(now if now.name == FORCE_EAGER else now._replace(name=EAGER_ON_RECOMPILE))
+def compiling_nothing(stance: Stance) -> Stance:
+    return Stance(FORCE_EAGER)
+
+
+def recording_nothing(stance: Stance) -> Stance:
+    return stance if stance.name == FORCE_EAGER else stance._replace(name=EAGER_ON_RECOMPILE)

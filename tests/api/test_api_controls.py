@@ -215,9 +215,9 @@ def test_a_misspelt_stance_changes_nothing():
 @pytest.mark.parametrize("block", [magneto.run, lambda: magneto.set_stance("force_eager")])
 def test_a_block_inside_compiled_code_is_left_again(block):
     def fn(x):
+        x = x.sin()
         with block():
-            x = x.sin()
-        return x + 1
+            return x + 1
 
     compiled = magneto.compile(fn, backend="eager")
     for _ in range(4):
@@ -225,6 +225,83 @@ def test_a_block_inside_compiled_code_is_left_again(block):
         assert not magneto._stances.unusual
         assert magneto._stances.current() == magneto._stances.DEFAULT
     assert magneto.stats(compiled).graph_runs
+
+
+def is_default():
+    return not magneto._stances.unusual and magneto._stances.current() == magneto._stances.DEFAULT
+
+
+BLOCKS = {
+    "run": magneto.run,
+    "disable": magneto.disable,
+    "stance": lambda: magneto.set_stance("force_eager"),
+    "patch": lambda: magneto.config.patch(disable=True),
+}
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_blocks_in_generators_may_end_in_any_order(kind):
+    def paused():
+        with BLOCKS[kind]():
+            yield
+
+    compiled = magneto.compile(wave, backend="eager")
+    first, second = paused(), paused()
+    next(first), next(second), first.close()
+    compiled(X)
+    assert counts(compiled) == (0, 0, 1)
+    second.close()
+    compiled(X)
+    assert counts(compiled) == (1, 0, 1) and is_default()
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_a_block_may_end_in_another_thread(kind):
+    (block := BLOCKS[kind]()).__enter__()
+    (thread := threading.Thread(target=block.__exit__, args=[None] * 3)).start()
+    thread.join()
+    assert is_default()
+
+
+@pytest.mark.parametrize("kind", ["stance", "patch"])
+def test_a_block_decorates_static_methods_and_refuses_classes(kind):
+    class Holder:
+        check = BLOCKS[kind]()(staticmethod(is_default))
+
+    assert not Holder().check() and is_default()
+    with pytest.raises(TypeError, match="not a class"):
+        BLOCKS[kind]()(Holder)
+    assert is_default()
+
+
+@pytest.mark.parametrize("use", [magneto.stats, magneto.records, magneto.wait])
+def test_a_control_inside_compiled_code_is_one_break(use):
+    def fn(x):
+        y = x.sin()
+        use()
+        return y + 1
+
+    explanation = magneto.explain(fn)(X)
+    assert (explanation.graph_count, explanation.graph_break_count) == (2, 1)
+    assert "Magneto's own controls" in str(explanation)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda: (torch.no_grad()(wave), torch.no_grad()(broken)),
+        lambda: (torch.sin, torch.cos),
+        lambda: (nn.ReLU().__call__, nn.Tanh().__call__),
+        lambda: (magneto.disable(wave), magneto.disable(broken)),
+    ],
+    ids=["decorated", "builtin", "module call", "disabled"],
+)
+def test_callables_that_only_share_a_wrapper_have_their_own_limits_and_counts(pair):
+    for plain in pair():
+        compiled = magneto.compile(plain, backend="eager", recompile_limit=1)
+        for _ in range(3):
+            assert torch.equal(compiled(X), plain(X))
+        assert counts(compiled) == counts(plain) == (1, 2, 0)
 
 
 def test_backend_ctx_ctor_surrounds_each_call():

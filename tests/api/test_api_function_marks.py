@@ -77,6 +77,32 @@ def test_each_replay_may_change_its_own_copy_of_a_constant():
     check(f, X, fullgraph=True)
 
 
+def test_a_constant_keeps_the_identity_of_its_containers():
+    log = []
+
+    @magneto.assume_constant_result
+    def fetch():
+        fresh = []
+        return log, fresh, fresh
+
+    def f(x):
+        shared, first, second = fetch()
+        shared.append(1), first.append(2)
+        return x + 1, second
+
+    compiled = magneto.compile(f, backend="eager", fullgraph=True)
+    assert [compiled(X)[1] for _ in range(3)] == [[2]] * 3
+    assert log == [1] * 3 and magneto.stats(compiled).graph_runs == 2
+
+
+def test_an_iterator_is_no_constant():
+    numbers = magneto.assume_constant_result(lambda: iter([1, 2]))
+    compiled = magneto.compile(lambda x: x.sin() + sum(numbers()), backend="eager")
+    for _ in range(3):
+        assert torch.equal(compiled(X), X.sin() + 3)
+    assert magneto.stats(compiled).graph_runs
+
+
 def test_a_constant_that_exists_outside_stays_itself():
     layer, total = torch.nn.Linear(4, 4), torch.zeros(4)
     fetch = magneto.assume_constant_result(lambda: (layer, layer.bias, total))

@@ -183,7 +183,7 @@ class Holder:
         ("x + v.value", Mode.FAST, Mode.SLOW, "changed from 1 to 2"),
         ("x * v.scale", Holder(scale=1), Holder(scale=4), "v.scale changed from 1 to 4"),
         ("x * getattr(v, 'a', 1)", Holder(a=2), Holder(), "v.a is no longer there"),
-        ("x * v.get('a', 1)", {}, {"a": 2}, "`'a' not in v` changed from True to False"),
+        ("x * v.get('a', 1)", {}, {"a": 2}, "'a' has been added to v"),
     ],
 )
 def test_a_recompile_says_what_changed_and_where(expression, first, second, change):

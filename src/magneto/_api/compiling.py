@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 from magneto._api.callables import unwrap_callable, wrap_callable, wrap_function
 from magneto._api.request import Compilation, Request, check_flag
 from magneto._config import config
+from magneto._marks import control
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -44,6 +45,7 @@ def compile(
 ) -> Callable[[Target], Target]: ...
 
 
+@control
 def compile(
     model: Any = None,
     *,
@@ -105,11 +107,12 @@ def compile(
 class Decorator:
     """With no request, it gives the uncompiled callable."""
 
-    def __init__(self, request: Request | None) -> None:
-        self._request = request
+    def __init__(self, request: Request | None, caller: str = "compile") -> None:
+        self._request, self._caller = request, caller
 
+    @control
     def __call__(self, model: Target) -> Target:
-        check_callable(model)
+        check_callable(model, self._caller)
         return _wrap(model, None if config.disable else self._request)  # type: ignore[no-any-return]
 
 
@@ -131,10 +134,12 @@ def check_callable(model: object, caller: str = "compile") -> None:
     if callable(model) or isinstance(model, classmethod):
         return
     hint = ""
-    if isinstance(model, str):
+    if caller == "optimize":
+        hint = " As a decorator it needs brackets: @magneto.optimize()."
+    elif isinstance(model, str) and caller == "compile":
         hint = f" To choose a backend, write backend={model!r}."
     elif isinstance(model, property):
-        hint = " Put @magneto.compile below @property."
+        hint = f" Put @magneto.{caller} below @property."
     raise TypeError(
         f"magneto.{caller} takes a module, function, method or other callable, "
         f"not an object of type {type(model).__name__}.{hint}"

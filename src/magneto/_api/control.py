@@ -10,12 +10,14 @@ from magneto._api import loading
 from magneto._api.compiling import check_callable, unwrap
 from magneto._api.request import Compilation
 from magneto._errors import forget_warnings
+from magneto._marks import control
 
 if TYPE_CHECKING:
     from magneto._runtime.traces import Trace
     from magneto._stats import Stats
 
 
+@control
 def reset(fn: Callable[..., Any] | None = None) -> None:
     """Forgets the traces and counts of `fn`, or of everything. The next call records again.
 
@@ -31,6 +33,7 @@ def reset(fn: Callable[..., Any] | None = None) -> None:
         loading.runtime().reset_target(fn)
 
 
+@control
 def stats(fn: Callable[..., Any] | None = None) -> Stats:
     """Counts for `fn`, or for everything, since the last `reset`.
 
@@ -47,6 +50,7 @@ def stats(fn: Callable[..., Any] | None = None) -> Stats:
     return counts
 
 
+@control
 def traces(fn: Callable[..., Any]) -> list[Trace]:
     """The traces that `fn` has. Each prints as the Python that replays it.
 
@@ -57,6 +61,7 @@ def traces(fn: Callable[..., Any]) -> list[Trace]:
     return compilation.dispatcher.traces() if compilation else loading.runtime().target_traces(fn)
 
 
+@control
 def wait() -> None:
     """Returns once every graph so far has its kernels, and they and the traces are on disk.
 

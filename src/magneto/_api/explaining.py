@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 from magneto._api import loading
 from magneto._api.compiling import check_callable, unwrap
 from magneto._api.request import Request
+from magneto._marks import control
 
 if TYPE_CHECKING:
     from magneto._api.explanation import Explanation
 
 
+@control
 def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
     """`explain(fn)(*args)` makes that call once, and tells how it would be compiled.
 
@@ -21,15 +23,17 @@ def explain(fn: Callable[..., Any]) -> Callable[..., Explanation]:
     """
     check_callable(fn, "explain")
 
+    @control
     def explained(*args: Any, **kwargs: Any) -> Explanation:
         from magneto._api.explanation import Explanation
+        from magneto._torch.function_marks import without_disable
 
         if not loading.is_supported():
             raise RuntimeError(loading.why_unsupported())
         target, compilation = unwrap(fn)
         settings = (compilation.request if compilation else Request()).settings()
         rehearsal = loading.runtime().Rehearsal()
-        name = rehearsal.run(target, args, kwargs, settings)
+        name = rehearsal.run(without_disable(target), args, kwargs, settings)
         return Explanation(name, rehearsal.made)
 
     return explained

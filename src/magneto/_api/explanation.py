@@ -52,6 +52,8 @@ class Explanation:
 
     def _footer(self) -> list[str]:
         lines = [f"Recorded again: {each}" for each in self._recompiles[:_LISTED]]
+        if not self.traces:
+            lines.append("It ran uncompiled, as code does under a dispatch mode or another tracer.")
         if self.graph_count > 1:
             sizes = [str(len(ops)) for ops in self.ops_per_graph[:_LISTED_GRAPHS]]
             sizes += ["..."] * (self.graph_count > _LISTED_GRAPHS)

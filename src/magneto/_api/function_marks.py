@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from magneto import _marks, _stances
 from magneto._api.callables import unwrap_callable
 from magneto._api.request import check_flag
+from magneto._blocks import named_after
 
 if TYPE_CHECKING:
     import inspect
@@ -20,29 +20,12 @@ Target = TypeVar("Target", bound=Callable[..., Any])
 Targets = TypeVar("Targets", bound=Callable[..., Any] | list[Any] | tuple[Any, ...])
 
 
-class _Blocks(threading.local):
-    def __init__(self) -> None:
-        self.open: list[Any] = []
-
-
-_blocks = _Blocks()
-
-
-def _open_block() -> None:
-    block = _stances.in_this_thread(_stances.Stance(_stances.FORCE_EAGER))
-    block.__enter__()
-    _blocks.open.append(block)
-
-
-def _close_block() -> None:
-    _blocks.open.pop().__exit__(None, None, None)
-
-
 class _Disabling:
     """A decorator, or a `with` block."""
 
     def __init__(self, recursive: bool, reason: str | None) -> None:
         self._recursive, self._reason = recursive, reason
+        self._block = _stances.ThreadBlock(_stances.compiling_nothing)
 
     def __call__(self, fn: Target) -> Target:
         return _disabled(fn, self._recursive, self._reason)  # type: ignore[no-any-return]
@@ -53,10 +36,10 @@ class _Disabling:
                 "`with magneto.disable()` covers all that the block calls. "
                 "For recursive=False, move the block into a function and decorate that."
             )
-        _marks.switch_block(_open_block, self._reason)
+        _marks.switch_block(self._block.__enter__, self._reason)
 
     def __exit__(self, *error: object) -> None:
-        _marks.switch_block(_close_block, self._reason)
+        _marks.switch_block(self._block.__exit__, self._reason)
 
 
 @overload
@@ -92,10 +75,7 @@ def _disabled(fn: Any, recursive: bool, reason: str | None) -> Any:
         vars(module)[_marks.DISABLED_MODULE] = recursive, reason
         return module
     fn = unwrap_callable(fn)[0]
-    wrapper = _marks.disabling(fn, reason) if recursive else _marks.skipping(fn)
-    # The `__dict__` of any other object holds its state, which is not the wrapper's to copy.
-    is_function = isinstance(fn, (FunctionType, MethodType))
-    return functools.update_wrapper(wrapper, fn, updated=("__dict__",) if is_function else ())
+    return named_after(fn, _marks.disabling(fn, reason) if recursive else _marks.skipping(fn))
 
 
 def _disabled_class(cls: type, recursive: bool, reason: str | None) -> type:
@@ -123,6 +103,7 @@ def _inherited(cls: Any, name: str) -> Callable[..., Any]:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(cls, self), name)(*args, **kwargs)
 
+    method.__qualname__ = f"{cls.__qualname__}.{name}"  # which a break is reported under
     return method
 
 
@@ -244,7 +225,8 @@ def _named_parameters(signature: inspect.Signature) -> Any:
     if every and not named:
         return None
     positional = [each.name for each in named if each.kind is not each.KEYWORD_ONLY]
-    return positional, {each.name: each.default for each in named}
+    # As text, since `==` is no help with a default that is a tensor or nan.
+    return positional, {each.name: repr(each.default) for each in named}
 
 
 def _markable(mark: str, fn: Any) -> Any:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn, TypeVar, overload
 
 from magneto import _stances
 from magneto._api.compiling import Decorator, unwrap
 from magneto._api.request import Request, check_flag
+from magneto._marks import control
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -30,6 +30,7 @@ class _Optimizer(Decorator):
         """Never reached, but `with` asks for it first."""
 
 
+@control
 def optimize(
     backend: str | Callable[..., Any] = "inductor",
     *,
@@ -59,7 +60,7 @@ def optimize(
 
     request = Request(backend=backend, fullgraph=nopython, dynamic=dynamic)
     request.watcher = watch if guard_export_fn or guard_fail_fn else None
-    return _Optimizer(None if disable else request)
+    return _Optimizer(None if disable else request, "optimize")
 
 
 def optimize_assert(
@@ -71,20 +72,22 @@ def optimize_assert(
 
 class _RunOnly:
     def __init__(self) -> None:
-        self._blocks: list[AbstractContextManager[None]] = []
+        self._block = _stances.ThreadBlock(_stances.recording_nothing)
 
+    @control
     def __call__(self, fn: Target) -> Target:
         _, compilation = unwrap(fn)
         request = Request(**compilation.request.arguments if compilation else {"backend": "eager"})
         request.may_record = False
-        return Decorator(request)(fn)
+        return Decorator(request, "run")(fn)
 
+    @control
     def __enter__(self) -> None:
-        self._blocks.append(block := _stances.recording_nothing())
-        block.__enter__()
+        self._block.__enter__()
 
-    def __exit__(self, *error: Any) -> None:
-        self._blocks.pop().__exit__(*error)
+    @control
+    def __exit__(self, *error: object) -> None:
+        self._block.__exit__()
 
 
 @overload

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from magneto import _stances
 from magneto._api.request import check_flag
+from magneto._blocks import Replaced, calling_within
 from magneto._config import suggestion
+from magneto._marks import control
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -18,30 +19,27 @@ class _StanceChange:
 
     def __init__(self, stance: _stances.Stance) -> None:
         self._stance = stance
-        self._before = [_stances.set_for_process(stance)]
-        self._is_fresh = True
+        self._before: _stances.Stance | None = _stances.set_for_process(stance)  # until first used
+        self._open: list[Replaced] = []
 
+    @control
     def __enter__(self) -> None:
-        if not self._is_fresh:
-            self._before.append(_stances.set_for_process(self._stance))
-        self._is_fresh = False
+        before, self._before = self._before, None
+        self._open.append(_stances.begin_for_process(self._stance, before))
 
+    @control
     def __exit__(self, *error: object) -> None:
-        _stances.set_for_process(self._before.pop())
+        _stances.end_for_process(self._open.pop())
 
+    @control
     def __call__(self, fn: Target) -> Target:
-        if self._is_fresh:
-            self._is_fresh = False
-            self.__exit__()
-
-        @functools.wraps(fn)
-        def in_stance(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return fn(*args, **kwargs)
-
-        return cast(Target, in_stance)
+        if self._before:
+            _stances.set_for_process(self._before)
+            self._before = None
+        return cast(Target, calling_within(self, fn, "set_stance"))
 
 
+@control
 def set_stance(
     stance: str = "default",
     *,

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Mapping
-from types import MethodType
 from typing import Any
 
-from magneto._api.callables import wrap_callable
-from magneto._api.compiling import compile, unwrap
+from magneto._api.compiling import compile
 from magneto._api.control import reset
 from magneto._api.stances import set_stance
 from magneto._intrinsics import is_compiling
@@ -26,11 +23,7 @@ def _compile(original: Callable[..., Any], model: Any = None, **arguments: Any) 
     if is_compiling() or torch.compiler.is_dynamo_compiling():  # the caller's trace takes it in
         return _unchanged if model is None else model
     _check_names(original, arguments)
-    settings = _translated(arguments)
-    if model is None:
-        compile(**settings)  # a bad argument is reported on the decorator's line
-        return functools.partial(_compile_with, settings)
-    return _compile_with(settings, model)
+    return compile(model, **_translated(arguments))
 
 
 def _unchanged(model: Any) -> Any:
@@ -65,17 +58,6 @@ def _translated(arguments: Mapping[str, Any]) -> dict[str, Any]:
         "recompile_limit": arguments.get("recompile_limit"),
         "disable": bool(arguments.get("disable")) or dynamo_settings.is_disabled(),
     }
-
-
-def _compile_with(settings: dict[str, Any], model: Any) -> Any:
-    from magneto._torch import modules
-
-    if type(model) is MethodType and model.__func__ in (modules.CALL, modules.CALL_IMPL):
-        # All modules have these two methods, so traces and counts go by the module's class.
-        module: Any = model.__self__
-        if compilation := unwrap(compile(module, **settings))[1]:
-            return wrap_callable(model, compilation)
-    return compile(model, **settings)
 
 
 def _reset(original: Callable[[], None]) -> None:

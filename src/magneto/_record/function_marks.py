@@ -34,6 +34,8 @@ def call(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Resul
         return None
     if kind == _marks.DISALLOWED:
         raise Stop(stops.DISALLOWED, _title(callee.real))
+    if kind == _marks.CONTROL:
+        raise Stop(stops.UNSUPPORTED, "a use of Magneto's own controls")
     if kind == _marks.SKIPPED:
         return None if skipping.has_just_begun(r) else _skip(r, callee, args, kwargs)
     if kind == _marks.CONSTANT:

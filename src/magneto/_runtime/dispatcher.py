@@ -28,6 +28,7 @@ _programs: weakref.WeakKeyDictionary[Any, dict[Any, Program]] = weakref.WeakKeyD
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 _retired = [Stats()]
 _RETURN = Leave.RETURN
+_NO_INSTANCE = types.NoneType, types.ModuleType
 
 
 def family_of(target: Any) -> Any:
@@ -35,6 +36,8 @@ def family_of(target: Any) -> Any:
     target = innermost(target)
     if type(target) is types.FunctionType:
         return target.__code__
+    if type(target) is types.BuiltinFunctionType and type(target.__self__) in _NO_INSTANCE:
+        return target
     return target if issubclass(type(target), type) else type(target)
 
 
@@ -189,5 +192,5 @@ class Borrower(Dispatcher):
             self.program = max(
                 traced, key=lambda p: (p.settings == own, p.last_added), default=self.program
             )
-        with _stances.recording_nothing():
+        with _stances.ThreadBlock(_stances.recording_nothing):
             return super().call(fn, args, kwargs)

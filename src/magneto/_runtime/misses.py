@@ -19,7 +19,7 @@ from magneto._runtime.graphs import GraphRunner
 from magneto._runtime.program import Counts, Program, Replay, Site
 from magneto._runtime.progress import Finished, Progress, finish, unwind
 from magneto._runtime.reporting import Report
-from magneto._runtime.traces import GraphBreak
+from magneto._runtime.traces import GraphBreak, Origin
 from magneto._torch import distributed, symbolic_tracing
 from magneto._trace.segment import Break, Leave, Segment
 
@@ -58,7 +58,7 @@ def may_record(call: Progress, counts: Counts, is_first_visit: bool) -> bool:
     if not site.is_full:
         site.is_full = True
         changed = comparing.summary(_compare(call))
-        cause = "it has been recorded too often"
+        cause = "it has been recorded too often" if limit else "the recompile limit is 0"
         warn_of_limit(call, f"{cause}, and now {changed}" if changed else cause)
     return False
 
@@ -68,8 +68,7 @@ def warn_of_limit(call: Progress, cause: str) -> None:
         place = call.site.places[-1][1]
         where = f"{place.name} ({place.filename}:{place.line})"
     else:
-        callee = call.frames[0][3]
-        where = getattr(callee, "__qualname__", type(callee).__name__)
+        where = Origin.of(call.frames[0][3]).function
     _warn(call.program, where, cause)
 
 
@@ -167,7 +166,7 @@ def _other_cause(site: Site) -> list[comparing.Change]:
         return [comparing.Change("the backend cannot take sizes that depend on tensor values")]
     if site.hints.no_guesses:
         return [comparing.Change("what the graph assumed of tensor values has failed")]
-    return [comparing.Change("the last recording left no trace that could be used")]
+    return [comparing.Change("an earlier recording has left no usable trace, or is not done yet")]
 
 
 def _run_recorder(call: Progress, counts: Counts) -> Recording:

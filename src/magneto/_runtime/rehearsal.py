@@ -31,7 +31,7 @@ class Rehearsal:
     ) -> str:
         """Gives the callable's name."""
         origin = Origin.of(fn)
-        with _stances.in_this_thread(_stances.Stance(rehearsal=self)):
+        with _stances.ThreadBlock(lambda _: _stances.Stance(rehearsal=self)):
             self.call(fn, args, kwargs, settings, origin)
         return origin.function
 

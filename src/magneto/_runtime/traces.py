@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import linecache
 import types
 import unicodedata
@@ -12,13 +11,15 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from magneto._torch import tensors, transforms
+from magneto._torch import modules, tensors, transforms
 from magneto._trace import checks, steps, wording
 from magneto._trace.naming import describe, is_named
 from magneto._trace.segment import Break, Segment
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
+
+_MOST_WRAPPERS = 100  # `__wrapped__` may lead round in a circle
 
 
 class Origin(NamedTuple):
@@ -41,26 +42,28 @@ class Origin(NamedTuple):
             methods = (checks.inherited(cls, name) for name in ("forward", "__call__", "__init__"))
             name = cls.__qualname__
             function = next((each for each in methods if type(each) is types.FunctionType), None)
-        function = function and inspect.unwrap(function, stop=_wraps_no_function)
-        if function is None:
+            function = innermost(function)
+        if type(function) is not types.FunctionType:
             return Origin(name, "", 0)
         code = function.__code__
         return Origin(name, code.co_filename, code.co_firstlineno, weakref.ref(code))
 
 
-def _wraps_no_function(wrapper: Any) -> bool:
-    return type(wrapper.__wrapped__) is not types.FunctionType
-
-
 def innermost(target: Any) -> Any:
-    """What is under any methods, partials and `torch.func` transforms."""
-    while True:
+    """What is under any methods, partials, decorators and `torch.func` transforms."""
+    for _ in range(_MOST_WRAPPERS):
         if (inner := transforms.transformed_function(target)) is not None:
             target = inner
-        elif type(target) in (types.MethodType, partial):
-            target = target.__func__ if type(target) is types.MethodType else target.func
+        elif type(target) is types.MethodType:
+            calls_a_module = target.__func__ is modules.CALL or target.__func__ is modules.CALL_IMPL
+            target = target.__self__ if calls_a_module else target.__func__
+        elif type(target) is partial:
+            target = target.func
+        elif type(target) is types.FunctionType and callable(vars(target).get("__wrapped__")):
+            target = vars(target)["__wrapped__"]
         else:
-            return target
+            break
+    return target
 
 
 class Guard(str):
@@ -161,4 +164,4 @@ class Trace:
         return "\n".join(filter(None, parts))
 
     def __repr__(self) -> str:
-        return f"<trace of {self.function} from {self.filename}:{self.line}>"
+        return wording.one_line(f"<trace of {self.function} from {self.filename}:{self.line}>")

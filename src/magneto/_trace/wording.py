@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import enum
 import re
+import sys
 import types
 from typing import Any
 
 import torch
 
 from magneto._bytecode.instructions import EXHAUSTED, Marker
-from magneto._torch import tensors
+from magneto._torch import function_marks, modules, tensors
 from magneto._torch.ambient import Ambient
-from magneto._trace import checks, steps
-from magneto._trace.naming import describe, is_named, short_name
+from magneto._trace import checks, effects, steps
+from magneto._trace.naming import describe, is_module_table, is_named, short_name
 from magneto._trace.steps import Step, Weak
 
-_PRINTED = frozenset({type(None), bool, int, float, complex, str, bytes, range, Marker})
-_PRINTED |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
+# By id, as hashing or comparing a class may run its metaclass.
+_PRINTED = {*map(id, (type(None), type(...), bool, int, float, complex, str, bytes, Marker))}
+_PRINTED |= {*map(id, (torch.dtype, torch.device, torch.layout, torch.memory_format))}
+_SEQUENCES = {*map(id, (tuple, list, torch.Size))}
 _LONGEST = 120
 _MODES = {
     "grad": "grad mode",
@@ -44,20 +47,33 @@ def value_text(value: Any, depth: int = 3) -> str:
         return str(value.name)
     if kind is int and value.bit_length() > 256:
         return f"an int of {value.bit_length()} bits"
-    if kind in _PRINTED:
+    if value is checks.ABSENT:
+        return "absent"
+    if id(kind) in _PRINTED:
         text = repr(value[: 2 * _LONGEST] if kind in (str, bytes) else value)
-    elif kind in (tuple, list, torch.Size) and depth:
+    elif (kind is range or kind is slice) and depth:
+        text = kind.__name__ + value_text((value.start, value.stop, value.step), depth)
+    elif id(kind) in _SEQUENCES and depth:
         items = ", ".join(value_text(item, depth - 1) for item in value[:_LONGEST])
         text = f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
     elif kind is types.CodeType:
         return f"the code of {value.co_qualname}"
     elif issubclass(kind, enum.Enum):
-        return f"{kind.__name__}.{vars(value).get('_name_')}"
-    elif kind.__module__ == "numpy" and hasattr(kind, "is_integer"):
+        fields = object.__getattribute__(value, "__dict__")
+        name, number = fields.get("_name_"), value_text(fields.get("_value_"), 0)
+        return short_name(kind) + (f".{name}" if name else f"({number})")
+    elif _is_numpy_scalar(kind):
         text = repr(value)
     else:
-        return short_name(value) if is_named(value) else f"a {kind.__name__}"
+        name = short_name(value)
+        return name if is_named(value) else f"{'an' if name[:1] in 'aeioAEIO' else 'a'} {name}"
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 3]}..."
+
+
+def _is_numpy_scalar(kind: type) -> bool:
+    numpy = sys.modules.get("numpy")
+    is_scalar = numpy is not None and issubclass(kind, (numpy.number, numpy.bool_))
+    return is_scalar and any(kind is each for each in sys.modules["numpy"].sctypeDict.values())
 
 
 def sizes_text(shape: Any) -> str:
@@ -86,6 +102,12 @@ def guard_text(guard: Step) -> str:
     expression, args = guard.expression, guard.args
     if expression == steps.TENSOR_IS:
         return f"{describe(args[0])} is {spec_text(args[1])}"
+    if expression == steps.CALL and args[0] is function_marks.has_kind:
+        return f"{describe(args[1])} {f'has the mark {args[2]!r}' if args[2] else 'has no mark'}"
+    if module := _module_without_hooks(guard):
+        return f"{module} has no hooks"
+    if expression == steps.SAME_VALUE and type(args[1]) is bool and _is_worked_out(args[0]):
+        return describe(args[0]) if args[1] else f"not ({describe(args[0])})"
     if expression in (steps.SAME_VALUE, steps.NAMES_ARE):
         return f"{describe(args[0])} == {value_text(args[1])}"
     if expression in (steps.IS, steps.IS_NOT) and args[1] is checks.ABSENT:
@@ -95,10 +117,24 @@ def guard_text(guard: Step) -> str:
     return describe(guard)
 
 
+def _is_worked_out(step: Step) -> bool:
+    return (
+        step.expression == steps.CALL
+        and step.label is None
+        and step.args[0] is not effects.read_field
+    )
+
+
+def _module_without_hooks(guard: Step) -> str | None:
+    if guard.expression == steps.CALL and guard.args[0] is modules.has_no_hooks:
+        return describe(guard.args[1]).removesuffix(".__dict__")
+    return None
+
+
 def _changed(name: str, before: Any, now: Any) -> str:
     was, has_become = value_text(before), value_text(now)
     if was == has_become:
-        has_become = re.sub("^a |^(?=.)", "another ", has_become.removeprefix("the "), count=1)
+        has_become = re.sub("^an? |^(?=.)", "another ", has_become.removeprefix("the "), count=1)
     return f"{name} changed from {was} to {has_become}"
 
 
@@ -127,6 +163,30 @@ def change_text(check: Step, found: Any) -> str:
             return _changed(name, args[1], found)
     if expression == steps.IS_NOT and type(args[1]) is not Step:
         return f"{name} changed from something else to {value_text(args[1])}"
+    return _failure_text(check, name)
+
+
+def _failure_text(check: Step, name: str) -> str:
+    """Of a guard that compares with no constant."""
+    expression, args = check.expression, check.args
+    if expression == steps.LACKS and type(table := args[0]) is Step:
+        is_namespace = table.expression in (steps.NAMESPACE, steps.GLOBALS) or is_module_table(
+            table
+        )
+        if is_namespace and type(args[1]) is str:
+            return f"{describe(Step(steps.ITEM, args))} has been added"
+        return f"{describe(args[1])} has been added to {name}"
+    if expression == steps.HAS:
+        return f"{describe(args[1])} is no longer in {name}"
+    if expression in (steps.IS, steps.IS_NOT):
+        when = "no longer" if expression == steps.IS else "now"
+        return f"{name} and {describe(args[1])} are {when} the same object"
+    if expression in (steps.TRUE, steps.FALSE):
+        return _changed(f"bool({name})", expression == steps.TRUE, expression != steps.TRUE)
+    if expression == steps.CALL and args[0] is function_marks.has_kind:
+        return f"the mark on {describe(args[1])} has changed"
+    if module := _module_without_hooks(check):
+        return f"{module} has gained a hook, or has been disabled or compiled in place"
     return _changed(f"`{guard_text(check)}`", True, False)
 
 
@@ -164,7 +224,13 @@ def modes_text(modes: Ambient) -> str:
 def mode_changes(before: Ambient, now: Ambient) -> list[str]:
     pairs = ((words, getattr(before, name), getattr(now, name)) for name, words in _MODES.items())
     return [
-        _changed(words, False if was == () else was, False if has_become == () else has_become)
+        f"{words} changed from {_mode_text(was)} to {_mode_text(has_become)}"
         for words, was, has_become in pairs
         if was != has_become
     ]
+
+
+def _mode_text(mode: Any) -> str:
+    if type(mode) is tuple:  # autocast
+        return " and ".join(f"{dtype} on {device}" for device, dtype in mode) or "off"
+    return value_text(mode)
