@@ -42,6 +42,19 @@ class Stats:
     def misses(self) -> int:
         return self.calls - self.replays
 
+    def __str__(self) -> str:
+        return (
+            f"Calls: {self.calls:,} ({self.replays:,} replayed, {self.recordings:,} recorded, "
+            f"{self.native_calls:,} uncompiled)\n"
+            f"Graphs: {self.graphs:,} at tier {self.tier}; runs: {self.graph_runs:,}; "
+            f"breaks: {self.graph_breaks:,}\n"
+            f"Traces from the cache: {self.cached_traces:,}; "
+            f"kernels from it: {self.cached_kernels:,}; built: {self.built_kernels:,}\n"
+            f"Seconds: {self.record_seconds:.2f} recording, {self.load_seconds:.2f} loading, "
+            f"{self.backend_seconds:.2f} waiting for the backend, "
+            f"{self.kernel_seconds:.2f} until kernels came"
+        )
+
     def __add__(self, other: Stats) -> Stats:
         sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
         sums["tier"] = min(self.tier, other.tier) or max(self.tier, other.tier)

@@ -233,6 +233,10 @@ def test_stats_give_hits_tier_and_times():
     assert stats.record_seconds == pytest.approx(sum(r.trace_seconds for r in magneto.records()))
     assert stats.backend_seconds > 0 == stats.load_seconds
     assert (magneto.Stats(tier=1) + stats + magneto.Stats()).tier == 1
+    assert str(stats).splitlines()[:2] == [
+        "Calls: 4 (2 replayed, 2 recorded, 0 uncompiled)",
+        f"Graphs: {stats.graphs} at tier 2; runs: {stats.graph_runs}; breaks: {stats.graph_breaks}",
+    ]
 
 
 def test_stats_and_records_show_the_cache(tmp_path):
