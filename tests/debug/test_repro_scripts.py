@@ -69,7 +69,7 @@ def run(script, *args, prelude=WITHOUT_MAGNETO):
 def check_here(script, backend=None):
     """Quicker than a new process."""
     names = {"__name__": "script", "__file__": str(script)}
-    exec(script.read_text(), names)
+    exec(script.read_bytes(), names)
     if backend:
         names["load_backend"] = lambda: backend
     names["check"]()
@@ -208,6 +208,57 @@ def test_text_stays_text(lenient, tmp_path):
     assert not any(type(node) is ast.Raise for node in ast.parse(script.read_text()).body)
     with pytest.raises(ValueError, match="SystemExit"):
         check_here(script)
+
+
+@pytest.mark.parametrize("text", ["rotary encoding: unknown", "coding=utf-7 +AAo-exit(7)"])
+def test_a_message_does_not_set_the_scripts_encoding(lenient, text):
+    def no(gm, example_inputs):
+        raise ValueError(text)
+
+    with pytest.raises(ValueError, match=re.escape(text)):
+        check_here(script_for(network, backend=no))
+
+
+MAIN_SCRIPT = """
+import functools, sys, torch
+from torch._dynamo.backends.common import aot_autograd
+
+aten = torch.ops.aten
+DTYPE, UNKNOWN, LIMIT, calls = torch.float32, {aten.tanh.default, torch.tanh}, 1, 0
+
+def compiler(gm, example_inputs, least=LIMIT, *, dtype=DTYPE, word="plain"):
+    global calls
+    calls += 1
+    found = [node for node in gm.graph.nodes if node.target in UNKNOWN | {aten.erf.default}]
+    if len(found) >= least and dtype is DTYPE is torch.float32 and sys.maxsize:
+        raise NotImplementedError(f"no {word} tanh")
+    return gm.forward
+
+del LIMIT
+partial = functools.partial(compiler, word="partial")
+aot = aot_autograd(fw_compiler=functools.partial(compiler, word="aot"))
+plain = compiler
+"""
+
+
+@pytest.mark.parametrize("name", ["plain", "partial", "aot"])
+def test_a_copied_backend_brings_what_it_names(lenient, tmp_path, name):
+    (path := tmp_path / "main.py").write_text(MAIN_SCRIPT)
+    exec(compile(MAIN_SCRIPT, path, "exec"), names := {"__name__": "__main__"})
+    script = script_for(network, backend=names[name])
+    assert nodes_of(script) == ["torch.tanh"]
+    with pytest.raises(NotImplementedError, match=f"no {name} tanh"):
+        check_here(script)
+
+
+def test_results_that_wrongly_share_memory(lenient):
+    def merging(gm, example_inputs):
+        return lambda *inputs: gm(*inputs)[:1] * len(gm(*inputs))
+
+    script = script_for(lambda x, _: (x.sin(), x.sin()), backend=merging, verify=True)
+    with pytest.raises(AssertionError, match=r"\[True, True\] compiled"):
+        check_here(script)
+    check_here(script, mended)
 
 
 def test_under_strict_the_error_names_the_script(tmp_path):

@@ -123,7 +123,23 @@ def test_each_aspect_of_a_result(lenient, change, words):
 
 def test_a_copy_in_place_of_a_view(lenient):
     message = alarm(lambda x: x[1:], on_results(torch.clone), one_tensor())
-    assert "whose memory it shares" in message
+    assert "result 0 shares memory with no input, and with input 0 uncompiled" in message
+
+
+@pytest.mark.parametrize(
+    ("fn", "backend"),
+    [
+        (lambda x: (x + 1, x + 1), changing(lambda graph, x: graph(x)[:1] * 2)),
+        (lambda x: (y := x + 1, y[1:]), on_results(torch.clone)),
+    ],
+)
+def test_results_that_share_memory_otherwise(lenient, fn, backend):
+    assert "result 1 shares memory with" in alarm(fn, backend, one_tensor())
+
+
+def test_results_side_by_side_in_one_buffer_are_no_error(judged):
+    packing = changing(lambda graph, x: torch.stack(graph(x)).unbind())
+    passes(lambda x: (x.sin(), x.cos()), packing, one_tensor(), judged)
 
 
 def test_wrong_integers(lenient):
@@ -307,6 +323,25 @@ def test_other_draws_are_no_error_and_hide_nothing_else(judged, lenient):
 
     passes(fn, drawing_more(lambda a, b: (a, b)), one_tensor(), judged)
     assert "result 1" in alarm(fn, drawing_more(lambda a, b: (a, b * 1.01)), one_tensor())
+
+
+def test_code_that_leaves_out_the_draws(lenient):
+    without_dropout = changing(lambda graph, x: [x.sin()])
+    assert "result 0 is" in alarm(lambda x: F.dropout(x.sin()), without_dropout, one_tensor())
+
+
+def test_draws_from_a_backends_own_generator_are_no_error(judged):
+    own = torch.Generator()
+    drawing = changing(lambda graph, x: [x + torch.rand(x.shape, generator=own)])
+    passes(lambda x: x + torch.rand_like(x), drawing, one_tensor(), judged)
+
+
+def test_a_draw_that_no_result_needs_may_go(judged):
+    def fn(x):
+        torch.rand(3)
+        return x.sin()
+
+    passes(fn, changing(lambda graph, x: [x.sin()]), one_tensor(), judged)
 
 
 def test_what_is_uninitialised_is_no_error(judged, lenient):

@@ -13,12 +13,13 @@ from magneto._backends import Backend
 from magneto._backends.attempt import Compiled
 from magneto._backends.torch_compilers import AotEager
 from magneto._debug import outcomes
-from magneto._debug.outcomes import GRADIENT, RESULT, BackwardFailed, Outcome, Part
+from magneto._debug.outcomes import GRADIENT, RESULT, SHARED, BackwardFailed, Outcome, Part
 from magneto._debug.snapshots import Copies, Snapshot, has_memory
 from magneto._debug.suspects import Suspect, are_close
 from magneto._debug.variations import Shaken, Watched, Widened, generator_states
 from magneto._torch import ambient
 
+_RUNS_TO_SHOW_CHANCE = 16
 _SHAKEN_RUNS = 16  # at most; only a difference that none of them explains pays for them all
 VALUES, RAISES = "values", "raises"
 
@@ -63,9 +64,10 @@ class Comparison:
             self._last_states = self._states()
             with contextlib.suppress(BackwardFailed):  # then the program cannot go back either
                 self._expected |= outcomes.gradients_of(results, copies)
-        self.has_gradients = any(part.kind == GRADIENT for part in self._expected)
-        # Putting back the inputs' values would not take these back.
-        self.leaves_marks = before != _layouts(copies.inputs)
+        self._has_gradients = any(part.kind == GRADIENT for part in self._expected)
+        # Putting back the inputs' values would not take such marks back.
+        leaves_marks = before != _layouts(copies.inputs)
+        self.needs_rehearsal = self._has_gradients or leaves_marks or is_random
 
     def _states(self) -> list[torch.Tensor]:
         return generator_states() if self._is_random else []
@@ -81,12 +83,12 @@ class Comparison:
 
     def rehearse(self, compiled: Compiled) -> Difference | None:
         """Runs it on copies, and on through the backward pass. An error of its forward gets out."""
-        copies = self._snapshot.tracked(self._snapshot.values(lend=True))
+        copies = self._lent()
         with self._from_the_start():
             results, found = outcomes.run_on(compiled, copies)
-            drew_alike = self.drew_alike()
+            compares_draws = self.drew_alike() or self._never_draws(compiled, found)
             try:
-                found |= outcomes.gradients_of(results, copies) if self.has_gradients else {}
+                found |= outcomes.gradients_of(results, copies) if self._has_gradients else {}
             except BackwardFailed as failure:
                 error, part = (
                     failure.__cause__,
@@ -95,7 +97,17 @@ class Comparison:
                 first_line = str(error).strip().partition("\n")[0][:300]
                 text = f"cannot be taken ({type(error).__name__}: {first_line})"
                 return Difference(part, RAISES, text)
-        return self.difference(found, drew_alike)
+        return self.difference(found, compares_draws)
+
+    def _lent(self) -> Copies:
+        return self._snapshot.tracked(self._snapshot.values(lend=True))
+
+    def _never_draws(self, compiled: Compiled, found: Outcome) -> bool:
+        """A backend may draw other numbers, even from its own generator, but must draw some."""
+        if not all(map(torch.equal, self._states(), self._first_states)):
+            return False
+        again = (outcomes.run_on(compiled, self._lent())[1] for _ in range(_RUNS_TO_SHOW_CHANCE))
+        return all(_has_the_values(each, found) for each in again)
 
     def drew_alike(self) -> bool:
         """Whether the run that has just ended has had eager's random numbers."""
@@ -164,7 +176,7 @@ class Comparison:
         try:
             with self._from_the_start():
                 results, outcome = outcomes.run_on(self._plain, copies, mode)
-                if self.has_gradients:
+                if self._has_gradients:
                     outcome |= outcomes.gradients_of(results, copies, mode)
                 return outcome
         except Exception:
@@ -198,8 +210,17 @@ def _layouts(inputs: list[Any]) -> list[Any]:
     return [(each.shape, each.stride(), each.grad_fn) for each in filter(has_memory, inputs)]
 
 
+def _has_the_values(outcome: Outcome, other: Outcome) -> bool:
+    pairs = ((outcome[part].values, seen.values) for part, seen in other.items())
+    return all(one is None or two is None or are_close(one, two) for one, two in pairs)
+
+
 def _in_facts(part: Part, got: dict[str, Any], want: dict[str, Any]) -> Difference | None:
     for name, value in want.items():
-        if got.get(name) != value:
-            return Difference(part, name, f"has {got.get(name)} as {name}, and {value} uncompiled")
+        if (found := got.get(name)) == value:
+            continue
+        if kind := SHARED.get(name):
+            one, other = (f"no {kind}" if at is None else Part(kind, at) for at in (found, value))
+            return Difference(part, name, f"shares memory with {one}, and with {other} uncompiled")
+        return Difference(part, name, f"has {found} as {name}, and {value} uncompiled")
     return None

@@ -31,7 +31,7 @@ from typing import Any
 import torch
 
 from magneto._debug import thawing
-from magneto._debug.spelling import global_names, is_users
+from magneto._debug.origins import global_names, is_users
 from magneto._tiers import names
 from magneto._torch import dispatch, tensors
 

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from magneto._backends.attempt import Compiled
-from magneto._debug.snapshots import Copies, has_memory
+from magneto._debug.snapshots import Copies, bytes_under, has_memory
 from magneto._torch import ambient, tensors
-from magneto._torch.storages import storage_id
+from magneto._torch.storages import storage_groups, storage_id
 
 RESULT, INPUT, GRADIENT = "result", "input", "gradient of input"
+_SHARED_INPUT, _SHARED_RESULT = "aliased input", "aliased earlier result"
+SHARED = {_SHARED_INPUT: INPUT, _SHARED_RESULT: RESULT}  # facts that are positions, and of what
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _NO_MODE = contextlib.nullcontext()
 
@@ -46,11 +48,22 @@ def outcome_of(results: Sequence[Any], inputs: Sequence[Any]) -> Outcome:
     for position, result in enumerate(results):
         seen = outcome[Part(RESULT, position)] = _seen(result)
         if _is_stored(result):
-            seen.layout["the input whose memory it shares"] = owners.get(storage_id(result))
+            seen.layout[_SHARED_INPUT] = owners.get(storage_id(result))
+    for position, earlier in _overlaps(results):
+        outcome[Part(RESULT, position)].layout[_SHARED_RESULT] = earlier
     for position, value in enumerate(inputs):
         if isinstance(value, Tensor):
             outcome[Part(INPUT, position)] = _seen(value)
     return outcome
+
+
+def _overlaps(results: Sequence[Any]) -> Iterator[tuple[int, int | None]]:
+    """A backend may put results side by side in one buffer, so a shared storage says too little."""
+    for group in storage_groups([each if _is_stored(each) else None for each in results]):
+        spans = {position: bytes_under(results[position]) for position in group}
+        for index, (position, (start, end)) in enumerate(spans.items()):
+            met = (at for at in group[:index] if spans[at][0] < end and start < spans[at][1])
+            yield position, next(met, None)
 
 
 def _is_stored(value: Any) -> bool:

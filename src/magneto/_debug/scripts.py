@@ -13,10 +13,11 @@ from torch import fx
 from magneto._backends import Backend, GraphInput
 from magneto._backends.attempt import Compiler
 from magneto._backends.torch_compilers import TorchCompiler
+from magneto._debug.binding import binding
 from magneto._debug.comparing import VALUES, Difference
 from magneto._debug.excerpts import Excerpt
-from magneto._debug.outcomes import GRADIENT
-from magneto._debug.spelling import Speller, Unspellable, binding, comment
+from magneto._debug.outcomes import GRADIENT, SHARED
+from magneto._debug.spelling import Speller, Unspellable, comment
 from magneto._torch import backward
 from magneto._torch.ambient import Ambient
 from magneto._torch.backend_registry import find_registered
@@ -24,6 +25,8 @@ from magneto._torch.kernels import settings
 
 VALUES_FILE = "inputs.pt"
 
+# Python takes "coding: ..." in a comment on the first two lines for the file's encoding.
+_TITLE = '"""Reproduces the failure of a backend."""\n'
 _HEAD = """\
 import sys
 from importlib import import_module
@@ -98,7 +101,7 @@ class Script:
             operators = ", ".join(speller.custom_operators)
             remarks.append(f"Add an import of the code that defines {operators}.")
         wrapped = (line for each in remarks for line in textwrap.wrap(each, 96))
-        head = "\n".join([*map(comment, wrapped), "", _HEAD + "\n".join(speller.imports)])
+        head = "\n".join([_TITLE, *map(comment, wrapped), "", _HEAD + "\n".join(speller.imports)])
         return "\n\n\n".join(part.strip() for part in (head, *parts)) + "\n"
 
     def _graph(self, function: str, graph: fx.Graph, owner: Any) -> list[str]:
@@ -246,6 +249,7 @@ class Script:
 
 
 _PLAIN = GraphInput(None)
+_READINGS = {"strides": ".stride()", "requires_grad": ".requires_grad"}
 
 
 def users_backend(backend: Backend) -> Compiler | None:
@@ -271,14 +275,13 @@ def _observing(difference: Difference) -> list[str]:
             "torch.autograd.backward([*roots.values()], seeds)",
             "return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad",
         ]
-    if difference.aspect.endswith("shares"):
+    if other := SHARED.get(difference.aspect):
         return [
             f"memory = results[{position}].untyped_storage().data_ptr()",
-            "tensors = filter(torch.is_tensor, inputs)",
+            f"tensors = filter(torch.is_tensor, {other}s)",
             "return [x.untyped_storage().data_ptr() == memory for x in tensors]",
         ]
-    reading = {"strides": ".stride()", "requires_grad": ".requires_grad"}
-    return [f"return {kind}s[{position}]{reading.get(difference.aspect, '')}"]
+    return [f"return {kind}s[{position}]{_READINGS.get(difference.aspect, '')}"]
 
 
 def _asserting(difference: Difference) -> list[str]:
@@ -287,9 +290,7 @@ def _asserting(difference: Difference) -> list[str]:
         1e30 if difference.aspect != VALUES or math.isinf(difference.gap) else difference.gap / 2
     )
     lines = ["found, expected = observe(compiled), observe(make_graph())"]
-    if difference.aspect in ("strides", "requires_grad", "count") or difference.aspect.endswith(
-        "shares"
-    ):
+    if difference.aspect in ("count", *_READINGS, *SHARED):
         return [*lines, 'assert found == expected, f"{found} compiled, and {expected} uncompiled"']
     return [
         *lines,

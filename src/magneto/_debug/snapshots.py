@@ -21,6 +21,12 @@ def has_memory(value: Any) -> bool:
     return isinstance(value, Tensor) and tensors.is_ordinary(value) and not value.is_meta
 
 
+def bytes_under(tensor: Tensor) -> tuple[int, int]:
+    """Where in its storage it starts and ends."""
+    first = int(tensor.storage_offset())
+    return first * tensor.itemsize, (first + span(tensor.shape, tensor.stride())) * tensor.itemsize
+
+
 def _over(storage: Any, dtype: torch.dtype, offset: int, *layout: Sequence[int]) -> Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, *layout)
 
@@ -37,13 +43,9 @@ class _Stretch(NamedTuple):
         storage = group[0].untyped_storage()
         start, end = 0, storage.nbytes()
         if not is_whole:
-            first = min(int(each.storage_offset()) * each.itemsize for each in group)
-            last = max(
-                (int(each.storage_offset()) + span(each.shape, each.stride())) * each.itemsize
-                for each in group
-            )
-            end = min(end, last)
-            start = min(first, end) // _ALIGNMENT * _ALIGNMENT
+            starts, ends = zip(*map(bytes_under, group), strict=True)
+            end = min(end, max(ends))
+            start = min(*starts, end) // _ALIGNMENT * _ALIGNMENT
         live = _over(storage, torch.uint8, start, [end - start], [1])
         return _Stretch(start, live, live.clone())
 

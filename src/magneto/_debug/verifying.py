@@ -76,7 +76,7 @@ class Verifier:
             return outputs
 
         difference = None
-        if comparison.has_gradients or comparison.leaves_marks:
+        if comparison.needs_rehearsal:
             with sandbox():
                 difference = comparison.rehearse(compiled)
         if difference is None:
