@@ -112,3 +112,10 @@ def test_an_unsupported_python(examine, monkeypatch):
 def test_the_oldest_torch_is_the_packages():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert "torch>={}.{}".format(*doctor.OLDEST_TORCH) in project["dependencies"]
+
+
+@pytest.mark.parametrize("variable", ["MAGNETO_DISABLE", "TORCH_COMPILE_DISABLE"])
+def test_a_variable_that_switches_compiling_off(examine, monkeypatch, variable):
+    monkeypatch.setenv(variable, "1")
+    status, found = examine()
+    assert status == 0 and found["Variables"][0] == "note" and variable in found["Variables"][1]

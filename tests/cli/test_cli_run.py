@@ -191,6 +191,8 @@ def test_two_ranks_under_torchrun(tmp_path, is_outside):
         ("run absent.py", "'absent.py': there is no such file"),
         ("run timeit", "write -m timeit"),
         ("run --fast here.py", "unrecognized arguments: --fast"),
+        ("run -u here.py", "python -u -m magneto run"),
+        ("run --trace ./tool tool", "would replace the program"),
         ("run --report", "--report: expected one argument"),
         ("run --report here.py", "needs a script"),
         ("run -m", "-m needs the name"),
@@ -204,7 +206,7 @@ def test_two_ranks_under_torchrun(tmp_path, is_outside):
 def test_a_mistake_gets_one_line(capsys, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delattr(os, "execve")  # it would replace pytest
-    write(tmp_path / "here.py", "")
+    write(tmp_path / "here.py", ""), write(tmp_path / "tool", "")
     assert_refused(call(capsys, *arguments.split()), 2, message)
 
 

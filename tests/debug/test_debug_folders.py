@@ -1,13 +1,19 @@
 """A fault of Magneto's own leaves a folder that reproduces it."""
 
+import abc
+import collections
+import datetime
 import functools
 import logging
 import os
 import re
+import runpy
 import stat
 import subprocess
 import sys
 import threading
+import typing
+import weakref
 from pathlib import Path
 
 import pytest
@@ -239,3 +245,65 @@ def test_the_default_place(monkeypatch, tmp_path):
     monkeypatch.delenv("MAGNETO_DEBUG_DIR")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     assert folders.debug_root() == tmp_path / "magneto-debug"
+
+
+def thawed(value):
+    return thawing.thaw(folder_after(failing, value))["args"][1]
+
+
+def test_weak_references_still_lead_to_their_objects(lenient, fault):
+    rnn = torch.nn.LSTM(2, 2)
+    schedule = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(rnn.parameters(), 0.5), 1, 0.5)
+    references = weakref.WeakMethod(rnn.forward), weakref.ref(set())
+    rnn, schedule, (method, dead) = thawed((rnn, schedule, references))
+    rnn(torch.ones(1, 2))[0].sum().backward()
+    schedule.optimizer.step(), schedule.step()
+    assert schedule.get_last_lr() == [0.25] and method().__self__ is rnn and dead() is None
+
+
+@pytest.mark.parametrize("real", [False, True])
+def test_tensors_share_memory_as_they_did(lenient, fault, real):
+    memory = torch.arange(1000.0)
+    given = memory[500:504], memory[502:510:2], memory[503].expand(2), torch.ones(4)
+    with magneto.config.patch(repro=real):
+        first, second, third, apart = made = thawed(given)
+    assert all(map(torch.equal, made, given)) is real
+    first.copy_(torch.tensor([-1, -2, -3, -4]))
+    assert second[0] == -3 and second[1] > 0 and third.tolist() == [-4, -4] and apart.min() > 0
+    assert first.untyped_storage().nbytes() < 100
+
+
+def test_classes_whose_bases_make_demands(lenient, fault):
+    class Base(abc.ABC, typing.Generic[typing.AnyStr]):
+        def __init_subclass__(cls, *, key):
+            cls.key = key
+
+    class Child(Base[str], key="child"):
+        pass
+
+    child = thawed(Child())
+    assert child.key == "child" and isinstance(child, abc.ABC) and isinstance(child, typing.Generic)
+
+
+def test_objects_of_libraries_that_refuse_made_up_data(lenient, fault):
+    numpy = pytest.importorskip("numpy")
+    given = torch.Generator(), datetime.date.today(), numpy.float32(2.5), collections.deque([3], 4)
+    generator, date, number, queue = thawed(given)
+    assert torch.rand(2, generator=generator).shape == (2,) and type(date) is thawing.Missing
+    assert (number, queue, queue.maxlen) == (2.5, given[3], 4)
+
+
+def test_subscripts_are_kept(lenient, fault):
+    subscripts = ["ij,jk->ik", "...i,i", "b (h d) -> b h d"]
+    assert thawed(subscripts) == subscripts
+
+
+def test_the_script_says_if_made_up_data_will_not_do(lenient, fault, capsys):
+    def fn(x, text):
+        return x.erf() * (text.index(" ") > 0)
+
+    script = folder_after(fn, "two words") / "repro.py"
+    magneto.reset()
+    with pytest.raises(KeyError, match="injected"):
+        runpy.run_path(str(script))
+    assert "raises even uncompiled: ValueError" in capsys.readouterr().err

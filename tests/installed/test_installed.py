@@ -85,11 +85,13 @@ def check_installed(
     assert files_in(packages / "magneto") == want
 
     (folder / "program.py").write_text(PROGRAM)
-    launch = home / "bin" / "magneto", "run", "program.py", backend
+    launch = home / "bin" / "magneto", "run", "--report", "out.html", "program.py", backend
     output = run(*launch, folder=folder, MAGNETO_CACHE_DIR=str(folder / "cache"))
     # With the checkout's fingerprint, a pack serves however Magneto was installed.
     expected = [str(packages / "magneto"), environment.release(), [1, 2], has_extension]
     assert json.loads(output) == expected
+    page = (folder / "out.html").read_text()
+    assert 'id="trace-1"' in page and "color-scheme" in page
 
 
 def test_from_a_wheel(source):

@@ -42,7 +42,7 @@ def test_hits_add_up_across_programs_and_not_across_traces(out, tmp_path):
         run_program(tmp_path)
         magneto.reset()
         run_program(tmp_path)
-    assert "30 hits program.py:4 if x.sum() > 0: Python needs" in words(out)
+    assert "30 hits program.py:4 if x.sum() > 0: Cause: Python needs" in words(out)
     assert "2 graph breaks hit 40 times" in words(out)
     assert "4 recompiles program.py:26 in fn" in words(out)
 
@@ -75,7 +75,7 @@ def test_sources_that_changed_vanished_or_never_were(out, tmp_path):
     assert "edited.py It was written while the program ran" in text and "replacement" not in text
     assert "gone.py It is not on disk" in text and "<never> Its text cannot be found" in text
     assert out.read_text().count("<mark>x.sum() &gt; 0</mark>") == 4
-    assert "3 hits <never>:4 Python needs" in text
+    assert "3 hits <never>:4 Cause: Python needs" in text
     assert linecache.getline(str(tmp_path / "edited.py"), 1) == "replacement = 1\n"
 
 
@@ -126,6 +126,13 @@ def test_short_compiles_stay_apart_in_a_long_run():
     assert [round(cut.seconds) for cut in chart.cuts] == [5, 3595, 3600]
     assert first.width > 20 and second.width == pytest.approx(2 * first.width, rel=0.01)
     assert first.left + first.width < second.left < third.left < 100 - third.width
+
+
+def test_the_legend_has_what_is_drawn_and_one_row_is_not_folded():
+    text = page.render(made_up(21, *[(start, 1, 0) for start in range(21)]))
+    assert "swatch record" in text and "swatch kernels" not in text and 'class="more"' not in text
+    text = page.render(made_up(22, *[(start, 1, 0, (start, 1)) for start in range(22)]))
+    assert "swatch kernels" in text and "<summary>2 more</summary>" in text
 
 
 def test_the_chrome_trace_has_each_compile_with_its_causes(out, tmp_path):

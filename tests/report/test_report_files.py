@@ -100,3 +100,16 @@ def test_torch_is_not_imported_and_a_fork_writes_nothing(tmp_path):
     assert done.stdout == "['script.py']\n[]\n", done.stderr
     for part in ("Nothing was compiled", "never imported torch", "Magneto is turned off"):
         assert part in words(tmp_path / "out.html")
+
+
+def test_a_link_to_a_python_file_is_refused(tmp_path):
+    (tmp_path / "out.html").symlink_to("train.py")
+    with pytest.raises(ValueError, match="replace a Python file"), collecting("out.html", None):
+        pytest.fail("the program ran")
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with collecting("~/out.html", None):
+        pass
+    assert os.listdir() == ["out.html"]

@@ -205,6 +205,9 @@ def _variables() -> Iterator[Finding]:
     if config.disable:
         remedy = "Unset MAGNETO_DISABLE and TORCHDYNAMO_DISABLE."
         yield Finding("note", "Variables", "Compiling is switched off.", remedy)
+    if os.environ.get("TORCH_COMPILE_DISABLE") == "1":
+        detail = "`magneto run` and `install()` compile nothing."
+        yield Finding("note", "Variables", detail, "Unset TORCH_COMPILE_DISABLE.")
 
 
 def _variables_in_force() -> str:

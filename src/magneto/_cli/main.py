@@ -18,6 +18,9 @@ _CACHE_ACTIONS = {
     "load": "add a pack's entries; it is executable code, so load only one that you trust",
 }
 _RUN_FLAGS_WITH_VALUES = ("--report", "--trace")
+_WHERE_FLAGS_GO = (
+    "The program's flags go after its name, and Python's as in `python -u -m magneto run`."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -70,7 +73,13 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 def _perform(arguments: list[str]) -> int:
     ours, program = _split(arguments)
-    options = _parser().parse_args(ours)
+    parser = _parser()
+    options, unknown = parser.parse_known_args(ours)
+    if unknown:
+        complaint = f"unrecognized arguments: {' '.join(unknown)}"
+        if options.command == "run":
+            raise UsageError(f"{complaint}. {_WHERE_FLAGS_GO}")
+        parser.error(complaint)
     if options.command == "run":
         from magneto._cli.run import run
 

@@ -23,7 +23,7 @@ _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 
 def run(program: list[str], report: str | None, trace: str | None) -> int:
     """`program` is what would follow `python`."""
-    _check(program)
+    _check(program, [path for path in (report, trace) if path])
     command = [sys.executable, *_interpreter_flags(), *program]
     environment = os.environ | {"PYTHONPATH": _python_path()}
     if (report, trace) != (None, None):
@@ -34,7 +34,7 @@ def run(program: list[str], report: str | None, trace: str | None) -> int:
     return subprocess.call(command, env=environment)
 
 
-def _check(program: list[str]) -> None:
+def _check(program: list[str], outputs: list[str]) -> None:
     first, *rest = program or [""]
     if first.startswith("-m"):
         _check_module(first[2:] or "".join(rest[:1]))
@@ -46,6 +46,9 @@ def _check(program: list[str]) -> None:
     if script != "-" and not os.path.exists(script) and not is_in_archive:
         hint = f" To run a module, write -m {script}." if _is_importable(script) else ""
         raise UsageError(f"cannot run {script!r}: there is no such file or folder.{hint}")
+    for path in outputs:
+        if os.path.realpath(os.path.expanduser(path)) == os.path.realpath(script):
+            raise UsageError(f"writing {path!r} would replace the program. Give another name.")
 
 
 def _check_module(name: str) -> None:

@@ -44,7 +44,7 @@ from magneto._debug.thawing import thaw
 
 if sys.version_info[:2] != {version}:
     sys.exit("call.pickle holds bytecode, and needs Python {version[0]}.{version[1]}.")
-call = thaw(Path(__file__).parent)
+call, spare = (thaw(Path(__file__).parent) for _ in range(2))
 modes = call["modes"]
 torch.set_default_dtype(modes.default_dtype)
 torch.use_deterministic_algorithms(bool(modes.deterministic), warn_only=modes.deterministic == 1)
@@ -55,6 +55,12 @@ with contextlib.ExitStack() as blocks:
     blocks.enter_context(torch.set_grad_enabled(modes.grad))
     for device, dtype in modes.autocast:
         blocks.enter_context(torch.autocast(device, dtype))
+    try:
+        spare["fn"](*spare["args"], **spare["kwargs"])
+    except Exception as error:
+        print(f"The saved call raises even uncompiled: {{error!r}}", file=sys.stderr)
+        print("If the program's did not, run that with MAGNETO_REPRO=1.", file=sys.stderr)
+    del spare
     compiled = magneto.compile(call["fn"], **call["settings"])
     for _ in range(3):  # one records, and the others replay
         compiled(*call["args"], **call["kwargs"])

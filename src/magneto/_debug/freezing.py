@@ -14,6 +14,7 @@ import pickle
 import re
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from types import (
     BuiltinFunctionType,
@@ -26,7 +27,7 @@ from types import (
     MethodType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,11 +35,13 @@ from magneto._debug import thawing
 from magneto._debug.origins import global_names, is_users
 from magneto._tiers import names
 from magneto._torch import dispatch, tensors
+from magneto._torch.storages import storage_id
 
 _MOST_OBJECTS = 500_000
 _MOST_BYTES, _MOST_REAL_BYTES = 16 << 20, 1 << 30
 _MOST_NUMBERS = 32  # in a list; more are data, such as tokens
-_NAME = re.compile(r"[\w.<>:-]{0,64}", re.ASCII)
+# Or the subscripts of `einsum` and its like.
+_NAME = re.compile(r"[\w.,<>:-]{0,64}|[\w.,() ]{1,64}->[\w.,() ]{0,64}", re.ASCII)
 _MOST_DIGITS_IN_A_NAME = 4
 _ON_THE_HEAP, _SEALED = 1 << 9, 3 << 7  # flags of a class; only an extension can seal one
 _CONTAINERS = (OrderedDict, dict, list, set, frozenset, tuple)
@@ -58,8 +61,12 @@ def freeze(call: Any, real: bool) -> tuple[bytes, list[str]]:
     file = _Bounded(_MOST_REAL_BYTES if real else _MOST_BYTES)
     freezer = _Freezer(file, real)
     with tensors.no_overrides():
-        freezer.dump(call)
+        freezer.dump(_Whole(call))
     return file.getvalue(), sorted(freezer.missing)
+
+
+class _Whole(NamedTuple):
+    call: Any
 
 
 class _Bounded(io.BytesIO):
@@ -121,6 +128,7 @@ class _Freezer(pickle.Pickler):
         self._own: dict[int, Any] = {}  # text and bytes that are no data of the user's
         self._texts: dict[str | bytes, int] = {}
         self._modules: dict[int, ModuleType] = {}  # stand-ins, by the id of a function's globals
+        self._places: list[tuple[torch.Tensor, int | None, int]] = []  # with storage and offset
         self.missing: set[str] = set()
 
     def _as_it_is(self, value: Any) -> Any:
@@ -158,6 +166,8 @@ class _Freezer(pickle.Pickler):
 
     def _reduce(self, value: Any) -> Any:
         kind = type(value)
+        if kind is _Whole:  # the list fills while the call is pickled
+            return thawing.with_aliases, (value.call, self._places)
         if issubclass(kind, type):
             return self._class(value)
         if kind is FunctionType:
@@ -195,7 +205,7 @@ class _Freezer(pickle.Pickler):
             return thawing.itself, (object.__getattribute__(value, "_orig_mod"),)
         bases = _attribute(kind, "__mro__")
         native = next(each for each in bases if each is object or not _is_plain(each))
-        if native is object or native in _CONTAINERS or native in _SCALARS:
+        if native in (object, weakref.ref, *_CONTAINERS, *_SCALARS):
             return self._instance(value, native)
         if any(_is_plain(each) and _users_module(each.__module__) for each in bases):
             raise TypeError  # only its own code knows how to save it
@@ -206,10 +216,19 @@ class _Freezer(pickle.Pickler):
                 pass
         reduction = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         if type(reduction) is not str:
-            return reduction
+            return self._foreign(kind, *reduction)
         if _users_module(getattr(value, "__module__", None) or "builtins"):
             return thawing.itself, (value.__wrapped__,)  # as `functools.cache` has it
         return NotImplemented
+
+    def _foreign(self, kind: type, make: Any, arguments: tuple[Any, ...], *rest: Any) -> Reduction:
+        """A library's own recipe may refuse made-up data. That must not cost the whole call."""
+        if any(_is_named(each, "numpy", "number") for each in _attribute(kind, "__mro__")):
+            self._as_it_is(arguments[-1])  # the bytes of the number
+        state, items, pairs, fill = (*rest, None, None, None, None)[:4]
+        made = self._as_it_is(_attribute(kind, "__qualname__")), make, arguments
+        state = None if state is None else (state, fill)
+        return thawing.new_foreign, made, state, items, pairs, thawing.fill_foreign
 
     def _instance(self, value: Any, native: Any) -> Reduction:
         kind = type(value)
@@ -229,6 +248,8 @@ class _Freezer(pickle.Pickler):
             items = list(native.__iter__(value))
         elif native in _CONTAINERS:
             fixed = (list(native.__iter__(value)),)
+        elif native is weakref.ref:
+            fixed = (native.__call__(value),)
         elif native is not object:
             fixed = native.__getnewargs__(value)
         attributes = _instance_dict(value)
@@ -309,6 +330,8 @@ class _Freezer(pickle.Pickler):
                 raise TooLarge(f"a tensor takes over {_MOST_REAL_BYTES >> 20} MB")
             torch.save(tensor.detach().to("cpu", copy=True), file := io.BytesIO())
             values = file.getvalue()
+        if not tensor.is_meta and tensor.numel():
+            self._places.append((tensor, storage_id(tensor), int(tensor.storage_offset())))
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype, str(tensor.device)
         made = type(tensor), *layout, tensor.requires_grad, tensor.is_leaf, values
         state = (tensor.grad if tensor.is_leaf else None), _instance_dict(tensor)

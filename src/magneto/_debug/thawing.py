@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import io
 import pickle
 import threading
 import types
+import weakref
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ from magneto._torch.storages import span
 __all__ = ["import_module"]
 
 CALL_FILE = "call.pickle"
+_WIDEST_ITEM = 16  # bytes
+_weakly_held: list[Any] = []  # something of the program's held each of these
 
 
 def thaw(folder: Path) -> Any:
@@ -79,10 +83,32 @@ def new_tensor(
         memory = torch.full((count,), dtype is torch.bool, dtype=dtype, device=device)
     tensor = memory.new_empty(0).set_(memory.untyped_storage(), 0, shape, strides)
     if values is not None:
-        once = tuple(slice(1 if stride == 0 else None) for stride in strides)
-        tensor[once] = torch.load(io.BytesIO(values), weights_only=True)[once]
+        _write(tensor, torch.load(io.BytesIO(values), weights_only=True))
     made: torch.Tensor = tensors.make_subclass(cls, tensor, requires_grad)
     return made if is_leaf else made.clone()
+
+
+def _write(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    once = tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())
+    tensor[once] = values[once]
+
+
+def with_aliases(call: Any, places: list[tuple[torch.Tensor, int, int]]) -> Any:
+    """Tensors that lay in one storage do so again, as far apart as they were."""
+    groups = collections.defaultdict(list)
+    with tensors.no_overrides():
+        for tensor, storage, offset in places:
+            groups[storage].append((tensor, offset * tensor.itemsize))
+        for group in (each for each in groups.values() if len(each) > 1):
+            start = min(at for _, at in group) // _WIDEST_ITEM * _WIDEST_ITEM
+            end = max(at + span(x.shape, x.stride()) * x.itemsize for x, at in group)
+            memory = torch.empty(end - start, dtype=torch.uint8, device=group[0][0].device)
+            for tensor, at in group:
+                layout = (at - start) // tensor.itemsize, tensor.shape, tensor.stride()
+                moved = tensor.new_empty(0).set_(memory.untyped_storage(), *layout)
+                _write(moved, tensor.detach())
+                tensor.data = moved
+    return call
 
 
 def fill_tensor(tensor: torch.Tensor, state: Any) -> None:
@@ -98,7 +124,29 @@ def array_like(shape: tuple[int, ...], dtype: str) -> Any:
 
 
 def new_instance(native: Any, cls: type, *contents: Any) -> Any:
+    if native is weakref.ref:
+        _weakly_held.extend(contents)
+        if contents[0] is None:
+            contents = (Missing("dead object"),)
     return native.__new__(cls, *contents)
+
+
+def new_foreign(kind: str, make: Any, arguments: tuple[Any, ...]) -> Any:
+    try:
+        return make(*arguments)
+    except Exception:
+        return Missing(kind)
+
+
+def fill_foreign(instance: Any, recipe: tuple[Any, Any]) -> None:
+    """As pickle would. A state that is refused, such as a generator's, leaves it as new."""
+    state, fill = recipe
+    with contextlib.suppress(Exception):
+        if fill := fill or getattr(type(instance), "__setstate__", None):
+            fill(instance, state)
+        else:
+            attributes, slots = state if type(state) is tuple else (state, {})
+            fill_instance(instance, (object, attributes, slots, None))
 
 
 def fill_instance(instance: Any, state: Any) -> None:
@@ -118,7 +166,18 @@ def new_class(
     metaclass: type, name: str, bases: tuple[type, ...], slots: tuple[str, ...] | None
 ) -> type:
     body = {} if slots is None else {"__slots__": slots}
-    return types.new_class(name, bases, {"metaclass": metaclass}, lambda space: space.update(body))
+    keywords = {"metaclass": metaclass}
+    try:
+        return types.new_class(name, bases, keywords, lambda space: space.update(body))
+    except Exception:  # an `__init_subclass__` misses keywords, or attributes that come later
+
+        class Undemanding:
+            __slots__ = ()
+
+            def __init_subclass__(cls) -> None: ...
+
+        bases = Undemanding, *bases
+        return types.new_class(name, bases, keywords, lambda space: space.update(body))
 
 
 def new_enum(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:

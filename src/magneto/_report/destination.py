@@ -24,7 +24,9 @@ class Destination:
         refusal = f"cannot write {what} to {path!r}"
         if not path or "\0" in path:
             raise ValueError(f"{refusal}: that is no file name. Give the path of a file.")
-        if path.endswith(".py"):  # the flag's value was forgotten, and this is the script
+        path = os.path.expanduser(path)  # a shell leaves the one in --report=~/out.html
+        # Most likely the flag's value was forgotten, and this is the script.
+        if any(name.lower().endswith(".py") for name in (path, os.path.realpath(path))):
             raise ValueError(f"{refusal}: it would replace a Python file. Give another name.")
         try:
             self._check(path)

@@ -41,6 +41,7 @@ class Timeline:
         self.cuts = [self._bar(Phase("idle", start, end - start)) for start, end in self._cuts]
         self.ticks = [*self._ticks()]
         self.overview = _merged([self._bar(phase) for phase in every])
+        self.kinds = {bar.kind for bar in self.cuts + self.overview}
         # Those with a trace to link to come before the others, and long ones before short ones.
         worth = [(entry.trace is None, -waited(entry)) for entry in entries]
         shown = sorted(sorted(range(len(entries)), key=worth.__getitem__)[:MOST_ROWS])
