@@ -1,5 +1,7 @@
 """`backward()` and `autograd.grad` inside compiled code."""
 
+import operator
+
 import pytest
 import torch
 from step_helpers import assert_one_graph, batch, compare, small_model, state_of
@@ -219,6 +221,31 @@ def test_a_total_from_outside_that_gains_spent_history(backend):
         return x.grad, total
 
     assert_one_graph(compare(program, backend))
+
+
+@BACKENDS
+@pytest.mark.parametrize("add", [operator.add, operator.iadd])
+@pytest.mark.parametrize("backward_is_inside", [True, False])
+def test_a_running_total_of_losses_that_is_never_detached(backward_is_inside, add, backend):
+    def program(jit):
+        weight, totals = leaf(3), [0]
+
+        def step(x):
+            loss = (weight * x).exp().sum()
+            totals[0] = add(totals[0], loss)
+            if backward_is_inside:
+                loss.backward()
+            return loss
+
+        step = jit(step)
+        for _ in range(6):
+            loss = step(torch.randn(3))
+            if not backward_is_inside:
+                loss.backward()
+        return weight.grad, totals
+
+    stats = compare(program, backend, fullgraph=False)
+    assert (stats.recordings, stats.graph_runs) == (2, 4)
 
 
 @pytest.mark.parametrize(

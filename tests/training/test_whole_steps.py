@@ -363,6 +363,18 @@ def test_a_step_inside_an_autocast_block_is_seen_by_the_next_forward():
     assert results == [8, 8, 0]
 
 
+def test_a_weight_that_autocast_casts_twice_sums_its_gradients_in_its_own_type():
+    def gradient(weight, small, caches=True):
+        with torch.autocast("cpu", cache_enabled=caches):
+            loss = (torch.ones(1, 1) @ weight).float() + (small @ weight).float()
+        return torch.autograd.grad(loss, weight)[0].item()
+
+    args = torch.ones(1, 1, requires_grad=True), torch.full((1, 1), 2.0**-10)
+    compiled = magneto.compile(gradient, backend="aot_eager", fullgraph=True)
+    assert gradient(*args) == compiled(*args) == 1
+    assert gradient(*args, caches=False) == compiled(*args) == 1 + 2.0**-10
+
+
 def test_a_fused_step_counts_as_a_write():
     weight = torch.ones(2, requires_grad=True)
     weight.grad = torch.ones(2)

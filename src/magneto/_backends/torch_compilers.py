@@ -149,7 +149,7 @@ class TorchCompiler:
     def _compile_marked(
         self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
     ) -> Compiled:
-        from magneto._torch import aot, aot_repairs, recomputing
+        from magneto._torch import aot, aot_draws, aot_repairs, recomputing
 
         if self._uses_aot and (groups := overlapping_groups(inputs)):
             return self._compile_with_aliases(gm, inputs, groups, scope, kwargs)
@@ -166,6 +166,8 @@ class TorchCompiler:
             aot_repairs.differentiable_lstm(saved is not None),
             aot_repairs.right_lstm_state(),
             aot_repairs.unwatched_first_run(),
+            aot_draws.masks_in_memory_order(),
+            aot_draws.no_draw_for_full_dropout(),
             recomputing.in_inference_graphs(gm),
             higher_order.contiguous_gradients(),
         ):

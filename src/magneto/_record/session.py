@@ -17,6 +17,7 @@ from magneto._record.escape import Builder
 from magneto._record.reading_places import PlacedChecks, Places
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Abandon, Leaving, Reason, Stop, Unbuildable
+from magneto._record.tensors import histories
 from magneto._record.values import Value, named_reals
 from magneto._torch import tensors
 from magneto._trace import steps
@@ -195,6 +196,7 @@ class _Session:
         builder.finish()
         for node in r.graph.keep_fallible(list(builder.outputs)):
             builder.outputs[node] = steps.Step(steps.OUTPUT, ())
+        histories.keep_if_results_mix_spent_and_whole(r)
         graph, traits, recording.examples = r.graph.finish(r, list(builder.outputs))
         aliasing.guard_aliases(r)
         recording.segment = Segment(

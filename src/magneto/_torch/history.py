@@ -54,6 +54,11 @@ def is_spent(tensor: Tensor, limits: Collection[Any]) -> bool:
     )
 
 
+def only_some_are_spent(tensors: Collection[Tensor]) -> bool:
+    behind = nodes_behind([tensor.grad_fn for tensor in tensors])
+    return not all(map(_has_its_tensors, behind)) and not all(is_spent(t, ()) for t in tensors)
+
+
 def _has_its_tensors(node: Any) -> bool:
     kind: Any = type(node)
     try:

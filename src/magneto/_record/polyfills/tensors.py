@@ -158,6 +158,24 @@ def recur(function: Any, data: Any, runs: Runs, hidden: Any, weights: Any, *sett
     return data, *[torch.cat(each) for each in zip(*finals, strict=True)]
 
 
+def recur_by_layers(function: Any, data: Any, hidden: Any, weights: Any, *settings: Any) -> Any:
+    """A recurrent network in training, with the dropout between its layers spelt out."""
+    has_biases, layers, dropout, _, bidirectional, batch_first = settings
+    is_lstm, directions = not isinstance(hidden, torch.Tensor), 2 if bidirectional else 1
+    count, finals = len(weights) // layers, []
+    data = data.transpose(0, 1) if batch_first else data  # masks are drawn with time outermost
+    for layer in range(layers):
+        rows = slice(layer * directions, (layer + 1) * directions)
+        first = [state[rows] for state in hidden] if is_lstm else hidden[rows]
+        own = weights[layer * count : (layer + 1) * count], has_biases, 1, 0.0, True, bidirectional
+        data, *last = function(
+            torch.dropout(data, dropout, True) if layer else data, first, *own, False
+        )
+        finals.append(last)
+    data = data.transpose(0, 1) if batch_first else data
+    return data, *[torch.cat(each) for each in zip(*finals, strict=True)]
+
+
 def _sweep(function: Any, parts: Any, states: Any, settings: Any, backward: bool) -> Any:
     outputs = []
     for part in reversed(parts) if backward else parts:

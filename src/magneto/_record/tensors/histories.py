@@ -140,3 +140,20 @@ def keep_if_an_input_is_spent(r: Recorder) -> None:
         and history.is_spent(each.real, ())
         for each in r.graph.outside_tensors
     )
+
+
+def keep_if_results_mix_spent_and_whole(r: Recorder) -> None:
+    """As a running total of losses does, beside the loss.
+
+    A compiled graph is one node, so the loss's backward pass would go on into the total's past.
+    """
+    graph = r.graph
+    if all(each.content.is_leaf for each in graph.outside_tensors):
+        return
+    written = [
+        each.real for each in graph.outside_tensors if tensors.storage_id(each.real) in graph.writes
+    ]
+    linked = [each for each in (*graph.results, *written) if each.grad_fn is not None]
+    if graph.differentiates:  # what it has spent itself leaves it detached
+        linked = [each for each in linked if not history.is_spent(each, _entrances(r))]
+    graph.keeps_history |= len(linked) > 1 and history.only_some_are_spent(linked)

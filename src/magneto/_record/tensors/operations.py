@@ -39,9 +39,10 @@ Special = TypeVar("Special", bound=Callable[..., Any])
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 STAND_IN = object()  # with a storage, the key in the memo for a tensor whose `.data` was replaced
 
-# By name: the methods and functions that need more than a node.
+# By name: the methods, functions and operators that need more than a node.
 SPECIAL_METHODS: dict[str, Any] = {}
 SPECIAL_FUNCTIONS: dict[str, Any] = {}
+SPECIAL_OPERATORS: dict[str, Any] = {}
 
 
 def special(names: str, also_functions: bool = False) -> Callable[[Special], Special]:
@@ -106,7 +107,10 @@ def call_operator(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords)
     if redirected := overrides.intercept(r, op, args, kwargs):
         return redirected
     if dispatch.is_builtin_operator(op):
-        return record(r, FUNCTION, op, op, op.__name__.partition(".")[0], args, kwargs)
+        name = op.__name__.partition(".")[0]
+        if (special := SPECIAL_OPERATORS.get(name)) and (found := special(r, op, args, kwargs)):
+            return found  # type: ignore[no-any-return]
+        return record(r, FUNCTION, op, op, name, args, kwargs)
     if not dispatch.is_compliant(op, reals(args), named_reals(kwargs)):
         if r.ask(function_marks.wants_compliant_operators) or function_marks.dynamo_wants_them():
             raise Stop(stops.NOT_COMPLIANT, str(op))

@@ -15,7 +15,7 @@ from magneto._record import pure, stops
 from magneto._record.polyfills import tensors as polyfills
 from magneto._record.recorder import Recorder
 from magneto._record.stops import Stop
-from magneto._record.tensors import inputs, operations, sizes
+from magneto._record.tensors import eager_draws, inputs, operations, sizes
 from magneto._record.tensors.operands import is_known
 from magneto._record.tensors.operations import SPECIAL_FUNCTIONS
 from magneto._record.values import Arguments, Constant, Keywords, Produced, Result, Value, reals
@@ -80,10 +80,9 @@ def _pad(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Resul
 
 
 def _recur(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Result | None:
-    if len(args) < 2 or not isinstance(args[1].real, torch.Tensor):
-        return None
-    if inputs.inspect(r, args[1]).real.dtype is not torch.int64:
-        return None  # it is the hidden state
+    has_tensor = len(args) > 1 and isinstance(args[1].real, torch.Tensor)
+    if not has_tensor or inputs.inspect(r, args[1]).real.dtype is not torch.int64:
+        return eager_draws.drop_between_layers(r, function, args, kwargs)  # it is not packed
     if found := _with_varying_lengths(r, function, args, kwargs):
         return found
     _check(r, args, kwargs)
@@ -94,4 +93,4 @@ def _recur(r: Recorder, function: Any, args: Arguments, kwargs: Keywords) -> Res
 
 SPECIAL_FUNCTIONS[tensors.pack_padded.__name__] = _pack
 SPECIAL_FUNCTIONS[tensors.pad_packed.__name__] = _pad
-SPECIAL_FUNCTIONS.update(dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recur))
+SPECIAL_FUNCTIONS.update(dict.fromkeys(eager_draws.RECURRENT, _recur))

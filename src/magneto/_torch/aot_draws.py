@@ -1,0 +1,50 @@
+"""Keeps AOTAutograd's forms of random operations to the numbers that eager draws."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+
+from magneto._torch.patching import replaced
+
+_aten = torch.ops.aten
+
+
+def masks_in_memory_order() -> AbstractContextManager[None]:
+    """`bernoulli_` fills in the order of memory, and its functional form in that of the indices."""
+    original = FunctionalTensorMode.__torch_dispatch__
+
+    def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _aten.bernoulli_.float and type(mask := args[0]) is FunctionalTensor:
+            with mode:
+                order = list(mask.dim_order())
+                if order != sorted(order):
+                    drawn = _aten.bernoulli.p(
+                        mask.permute(order), *args[1:] or [0.5], **kwargs or {}
+                    )
+                    return mask.copy_(drawn.permute([order.index(dim) for dim in sorted(order)]))
+        return original(mode, op, types, args, kwargs)
+
+    return replaced(FunctionalTensorMode, "__torch_dispatch__", dispatch)
+
+
+@contextmanager
+def no_draw_for_full_dropout() -> Iterator[None]:
+    op = _aten.dropout.default
+    kernels = {key: partial(_dropout, kernel) for key, kernel in op.py_kernels.items()}
+    try:
+        with replaced(op, "py_kernels", kernels):
+            op._dispatch_cache.clear()
+            yield
+    finally:
+        op._dispatch_cache.clear()
+
+
+def _dropout(original: Any, input: Tensor, p: float, train: bool) -> Any:
+    return input * 0 if train and p == 1 else original(input, p, train)
