@@ -120,3 +120,18 @@ def test_a_missing_compiler_is_an_ordinary_error(tmp_path):
     """
     environment = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     assert run_script(script, **environment) == "True"
+
+
+def test_results_have_eagers_strides_where_inductor_rewrites_the_operation():
+    def joined(x, rows):
+        turned, last = (x + 1).transpose(1, 2), x.contiguous(memory_format=torch.channels_last)
+        empty = x.new_empty(0)
+        lists = [empty, turned], [turned], [last], [empty, last], [last, last], [last, empty, -last]
+        others = last.index_select(1, rows), last.roll(1, 1), last.roll(1), turned.roll(2, -1)
+        shuffled = (F.channel_shuffle(last, groups) for groups in (1, 2))
+        return *(torch.cat(each, -2) for each in lists), *others, *shuffled
+
+    args = torch.randn(2, 8, 3, 5), torch.arange(2)
+    got, want = compile_fn("inductor", joined, *args)(*args), joined(*args)
+    assert_same(got, want)
+    assert [each.stride() for each in got] == [each.stride() for each in want]

@@ -10,6 +10,7 @@ from step_helpers import compare as compare_steps
 from torch import nn
 from torch.nn import functional as F
 
+import magneto
 from support import check
 
 KINDS = {
@@ -87,3 +88,24 @@ def test_unusual_layouts_and_rates(backend, draw):
         return seen
 
     assert_one_graph(compare_steps(program, backend), recordings=2)
+
+
+@pytest.mark.parametrize("p, training", [(0.0, True), (0.5, False)])
+@every_backend
+def test_dropout_that_drops_nothing_gives_its_input(backend, p, training):
+    def spread(x):
+        row = (y := x @ x.T)[0]
+        kept = F.dropout(y, p, training)
+        kept.add_(1)
+        return y.detach(), row, row * 2, kept
+
+    def outcome(function):
+        x = torch.arange(6.0).view(2, 3).requires_grad_()
+        detached, row, doubled, kept = function(x)
+        (row.sum() + doubled.sum() + kept.sum()).backward()
+        return row, doubled, kept, x.grad, detached.data_ptr() == row.data_ptr() == kept.data_ptr()
+
+    compiled = magneto.compile(spread, backend=backend, fullgraph=True)
+    for _ in range(2):
+        torch.testing.assert_close(outcome(compiled), outcome(spread))
+    assert magneto.stats(compiled).graph_runs == 1

@@ -167,7 +167,7 @@ class TorchCompiler:
             aot_repairs.right_lstm_state(),
             aot_repairs.unwatched_first_run(),
             aot_draws.masks_in_memory_order(),
-            aot_draws.no_draw_for_full_dropout(),
+            aot_draws.dropout_edges_as_in_eager(),
             recomputing.in_inference_graphs(gm),
             higher_order.contiguous_gradients(),
         ):

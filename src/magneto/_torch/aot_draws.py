@@ -35,7 +35,8 @@ def masks_in_memory_order() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def no_draw_for_full_dropout() -> Iterator[None]:
+def dropout_edges_as_in_eager() -> Iterator[None]:
+    """Eager draws nothing to drop everything, and gives the very input if it drops nothing."""
     op = _aten.dropout.default
     kernels = {key: partial(_dropout, kernel) for key, kernel in op.py_kernels.items()}
     try:
@@ -47,4 +48,6 @@ def no_draw_for_full_dropout() -> Iterator[None]:
 
 
 def _dropout(original: Any, input: Tensor, p: float, train: bool) -> Any:
-    return input * 0 if train and p == 1 else original(input, p, train)
+    if not train or p == 0:
+        return input
+    return input * 0 if p == 1 else original(input, p, train)
