@@ -3,6 +3,7 @@
 import atexit
 import os
 import shutil
+import signal
 import sys
 import tempfile
 
@@ -24,6 +25,9 @@ atexit.register(shutil.rmtree, os.environ["MAGNETO_CACHE_DIR"], ignore_errors=Tr
 os.environ["MAGNETO_DEBUG_DIR"] = tempfile.mkdtemp(prefix="magneto-tests-debug-")
 os.environ.pop("MAGNETO_REPRO", None)
 atexit.register(shutil.rmtree, os.environ["MAGNETO_DEBUG_DIR"], ignore_errors=True)
+
+# A shell's background job ignores Ctrl-C, and would pass that on to the programs that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("support")
 

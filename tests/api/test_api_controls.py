@@ -401,7 +401,7 @@ def test_under_symbolic_trace(kind):
 def test_under_jit_trace(kind):
     compiled, plain = pairs()[kind]
     before = magneto.stats().recordings
-    got, want = (torch.jit.trace(each, X, check_trace=False) for each in (compiled, plain))
+    got, want = (torch.jit._trace.trace(each, X, check_trace=False) for each in (compiled, plain))
     kinds = [re.findall(r"aten::\w+", str(each.inlined_graph)) for each in (got, want)]
     assert kinds[0] == kinds[1] != []
     assert torch.equal(got(X + 1), plain(X + 1))

@@ -60,7 +60,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_size_is_served_rightly_or_refused(name):
+def test_a_size_is_served_rightly_or_refused(name, request):
+    if name == "root decides" and torch.__version__ >= "2.16":
+        reason = "torch cannot load a condition on a square root"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=RuntimeError))
     function, expected = CASES[name]
     program = magneto.export(function, (counting(4),), **SPEC)
     captured = magneto.capture(function, **SPEC)(counting(4)).graph_module

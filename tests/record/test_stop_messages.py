@@ -35,6 +35,8 @@ def message_for(function):
         (lambda x: math.floor(x.sum()), "floor takes plain data", "item()"),
         (lambda x: print(Settings()), "a Settings could change", "f-string"),
         (lambda x: x.to_sparse(), "result of to_sparse", "Move it out"),
+        (lambda x: np.percentile(x.numpy(), 50), "effects of percentile", "Move it out"),
+        (lambda x: torch._C._jit_get_inline_everything_mode(), "of _jit_get_inline", "Move it out"),
         (lambda x: f"{id(x)}", "this use of an id()", "Move it out"),
     ],
 )

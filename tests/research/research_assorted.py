@@ -249,7 +249,7 @@ class HistoryOfMeans(nn.Module):
         return x - self.total
 
 
-@case(IMAGE, recordings=2, breaks="is not known")
+@case(IMAGE, recordings=2, breaks="are not known")
 class LazyLayers(nn.Module):
     def __init__(self):
         super().__init__()
@@ -259,7 +259,7 @@ class LazyLayers(nn.Module):
         return self.conv(x)
 
 
-@case(breaks="is not known")
+@case(breaks="are not known")
 class ScriptedGate(nn.Module):
     class Gate(torch.jit._script.ScriptModule):
         @torch.jit._script.script_method

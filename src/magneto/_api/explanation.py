@@ -30,7 +30,7 @@ class Explanation:
             for graph in self.graphs
         ]
         self.op_count = sum(map(len, self.ops_per_graph))
-        self.break_reasons: list[GraphBreak] = _each_once(self.traces)
+        self.break_reasons: list[GraphBreak] = each_break_once(self.traces)
         self.graph_break_count = len(self.break_reasons)
         self.out_guards: list[Guard] = [guard for trace in self.traces for guard in trace.guards]
         self.compile_times: dict[str, float] = {
@@ -100,7 +100,7 @@ class Explanation:
         return [trace for trace in self.traces if trace.graph is not None]
 
 
-def _each_once(traces: list[Trace]) -> list[GraphBreak]:
+def each_break_once(traces: list[Trace]) -> list[GraphBreak]:
     """The most often hit come first. Programs count apart, and their traces share a count."""
     totals: dict[GraphBreak, dict[int, int]] = {}
     for trace in traces:

@@ -61,7 +61,7 @@ class _Forward:
         forward = module._orig_mod.forward
         if is_compiling():
             if is_under_dynamo() and "forward" not in module.__dict__:
-                return MethodType(module._magneto_base.forward, module)
+                return module._magneto_base.forward.__get__(module)
             return forward
         # Bound to today's forward, so that `m.forward = wrap(m.forward)` does not recurse.
         function = forward.__func__ if type(forward) is MethodType else forward

@@ -13,7 +13,7 @@ from magneto._bytecode.instructions import NULL
 from magneto._export.forms import holds_tensors
 from magneto._record import pure, settling, stops
 from magneto._record.stops import Stop, name_of
-from magneto._record.values import Constant, Input, Value, reals
+from magneto._record.values import Constant, Input, Value, named_reals, reals
 from magneto._torch import export_state
 from magneto._trace import steps
 
@@ -46,7 +46,7 @@ def as_constant(
         return None
     given = [pure.literal(r, each) for each in data]
     if export_state.is_setter(callee.real):
-        restore = None if kwargs else export_state.kernel_choice_restorer(callee.real, reals(args))
+        restore = export_state.kernel_choice_restorer(callee.real, reals(args), named_reals(kwargs))
         if restore is None:
             raise Stop(_SETTING, name_of(callee.real))
         r.journal.add(restore)

@@ -262,5 +262,7 @@ def name_of(obj: Any) -> str:
     kind = type(obj)
     if kind.__module__ == "builtins" or (isinstance(kind, type) and issubclass(kind, type)):
         name = getattr(obj, "__qualname__", kind.__qualname__)
+        if str(name).startswith("pybind11_"):  # the name of its record, which tells nothing
+            name = getattr(obj, "__name__", name)
         return str(name).replace("_VariableFunctionsClass", "torch").replace("TensorBase", "Tensor")
     return f"a {kind.__qualname__} object"

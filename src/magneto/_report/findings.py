@@ -54,9 +54,9 @@ class Cause:
 def breaks(collection: Collection) -> list[Break]:
     if not collection.endings:
         return []  # and torch may not be loaded
-    from magneto._api.explanation import _each_once
+    from magneto._api.explanation import each_break_once
 
-    ranked = enumerate(_each_once([*collection.endings.values()]), 1)
+    ranked = enumerate(each_break_once([*collection.endings.values()]), 1)
     known = {replace(found, hits=0): Break(f"break-{rank}", found) for rank, found in ranked}
     for entry in collection.entries:
         if found := entry.ending and entry.ending.graph_break:

@@ -261,6 +261,9 @@ SETTING_GETTERS = [
     *_existing(torch.accelerator, "is_available current_accelerator"),
 ]
 
+# Torch 2.16 names the frame of each function that `no_grad()` and its like decorate.
+FRAME_NAMERS = _existing(torch.utils._contextlib, "_set_stack_frame_name")
+
 # Their answers follow from an Ambient that is not intercepted.
 FIXED_ANSWERS: list[tuple[Any, Any]] = [
     (_C._get_tracing_state, None),

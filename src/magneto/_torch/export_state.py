@@ -96,13 +96,15 @@ def is_setter(function: Any) -> bool:
     return is_torchs and bool(_SETTER.search(function.__name__))
 
 
-def kernel_choice_restorer(setter: Any, args: Sequence[Any]) -> Callable[[], None] | None:
+def kernel_choice_restorer(
+    setter: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Callable[[], None] | None:
     """For the setters behind `cudnn.flags` and its like, which leave a graph as it is."""
     getter = getattr(_C, setter.__name__.replace("set", "get"), None)
     if getter is None or not args or not _KERNEL_CHOICE.search(setter.__name__):
         return None
     try:
-        before = getter(*args[:-1])
+        before = getter(*args[:-1], **kwargs)
     except (TypeError, RuntimeError):
         return None
-    return (lambda: None) if before is None else partial(setter, *args[:-1], before)
+    return (lambda: None) if before is None else partial(setter, *args[:-1], before, **kwargs)

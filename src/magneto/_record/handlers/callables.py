@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import math
 import operator
 import re
@@ -79,6 +80,9 @@ def _c_method(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> 
     if owner is re.Match and type(args[0]) is _Match:
         plain = [pure.literal(r, arg) for arg in args[1:]]
         return r.compute(functools.partial(method, args[0].real, *plain), **kwargs)
+    if name == "__call__":  # of a function that has a type of its own, as NumPy's do
+        if type(own_name := inspect.getattr_static(args[0].real, "__name__", None)) is str:
+            raise Stop(stops.UNKNOWN_CALL, own_name)
     raise Stop(stops.UNKNOWN_CALL, name_of(method))
 
 

@@ -18,7 +18,7 @@ from magneto._record.tensors import inputs
 from magneto._record.values import NONE, SINGLETON_TYPES, Constant, Made, Result, Value, boolean
 from magneto._torch import ambient, optimizers
 from magneto._torch.ambient import OverridesState
-from magneto._trace import checks
+from magneto._trace import checks, steps
 
 SINGLETON_TYPES.update((OverridesState, SDPBackend))
 
@@ -72,13 +72,21 @@ for _name in [
 
 
 def _setting(function: Any) -> None:
-    def handler(r: Recorder, /, *args: Value) -> Value:
+    def handler(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
         plain = [pure.literal(r, arg) for arg in args]
+        named = {name: pure.literal(r, value) for name, value in kwargs.items()}
         try:
-            if not pure.is_scalar(answer := function(*plain)):
-                return Constant(r.ask(checks.printed, function, *plain) and answer)
+            answer = function(*plain, **named)
         except Exception:
             raise Stop(stops.RAISES, name_of(function)) from None
+        if named:
+            if not pure.is_scalar(answer):
+                raise Stop(stops.UNSUPPORTED, f"this form of {name_of(function)}")
+            asked = r.read(answer, steps.CALL, function, *plain, *named.values())
+            asked.step.keywords = tuple(named)
+            return Constant(r.pin(asked))
+        if not pure.is_scalar(answer):
+            return Constant(r.ask(checks.printed, function, *plain) and answer)
         return Constant(r.ask(function, *plain))
 
     handles(function)(handler)
@@ -86,6 +94,8 @@ def _setting(function: Any) -> None:
 
 for _function in ambient.SETTING_GETTERS:
     _setting(_function)
+for _function in ambient.FRAME_NAMERS:  # only a traceback would show it
+    handles(_function)(lambda r, /, *args: NONE)
 for _function, _answer in ambient.FIXED_ANSWERS:
     handles(_function)(lambda r, /, *args, _answer=Constant(_answer): _answer)
 
