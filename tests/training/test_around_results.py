@@ -245,3 +245,18 @@ def test_watched_results_on_a_gpu(mode):
         ]
 
     compare(lambda: Net().cuda(), step, "inductor", mode=mode)
+
+
+@aot_backends
+@pytest.mark.parametrize("calls", [1, 2])
+def test_the_backward_has_the_old_values_of_a_buffer_that_the_forward_overwrites(calls, backend):
+    def make():
+        layer = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(4, 6))
+        torch.nn.init.normal_(layer.parametrizations.weight.original)  # so the buffers still move
+        return layer
+
+    def step(model):
+        sum(model(torch.randn(5, 4)).square().sum() for _ in range(calls)).backward()
+        return taken_gradients(model), model.state_dict()
+
+    compare(make, step, backend)

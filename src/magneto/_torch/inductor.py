@@ -125,6 +125,10 @@ def _compile_in_draw_order(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) 
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.fx_passes import post_grad
 
+    from magneto._torch.saved_inputs import copy_overwritten
+
+    if not (kwargs.get("is_backward") or kwargs.get("is_inference")):
+        copy_overwritten(gm)
     keeps_order = hasattr(post_grad, "_chain_random_ops_for_ordering")
     # No release knows that the call of a subgraph draws.
     subgraphs = [each for each in list(gm.modules())[1:] if isinstance(each, torch.fx.GraphModule)]
