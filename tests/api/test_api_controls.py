@@ -410,7 +410,10 @@ def test_under_jit_trace(kind):
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("kind", KINDS[2:])
-def test_under_torch_export(kind, strict):
+def test_under_torch_export(kind, strict, request):
+    if strict and "child" in kind and torch.__version__ < "2.12":
+        reason = "Dynamo takes an instance's attribute that has a __get__ for one of its class"
+        request.applymarker(pytest.mark.xfail(reason=reason))
     compiled, plain = pairs()[kind]
     before = magneto.stats().recordings
     got, want = (torch.export.export(each, (X,), strict=strict) for each in (compiled, plain))

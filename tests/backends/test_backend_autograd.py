@@ -33,7 +33,8 @@ def test_backward_twice_interleaved_and_of_second_order(backend):
         (slope,) = torch.autograd.grad(b, w, create_graph=True)
         return [*seen, slope, *torch.autograd.grad(slope.square().sum(), w, retain_graph=True)]
 
-    assert compiled(first, w)[0].grad_fn.next_functions[0][0].name() == "CompiledFunctionBackward"
+    result = compiled(first, w)[0]
+    assert result.grad_fn.next_functions[0][0].name() == "CompiledFunctionBackward"
     assert_same(observe(compiled), observe(loss), rtol=1e-4, atol=1e-4)
 
 

@@ -398,3 +398,17 @@ def test_it_imports_no_compiler(tmp_path):
     """
     done = run_python(source, tmp_path)
     assert done.stdout == "[]\n", done.stderr
+
+
+@pytest.mark.slow
+def test_inductors_idle_workers_hold_up_no_capture():
+    from torch._inductor.compile_worker.subproc_pool import SubprocPool
+
+    pool = SubprocPool(1)
+    try:
+        assert pool.submit(abs, -1).result() == 1
+        assert not all(
+            time.sleep(0.01) or cuda_exclusion.others_may_be_using_torch() for _ in range(5)
+        )
+    finally:
+        pool.shutdown()

@@ -327,3 +327,13 @@ def test_a_bug_in_inductor(lenient, bug, device):
     assert done.returncode == 1 and ("not close" if bug == "accuracy" else "Error") in done.stderr
     script.write_text(script.read_text().replace(repr(bug), "None"))
     assert run(script).returncode == 0
+
+
+def test_a_failure_that_names_a_generated_file_is_shrunk(lenient):
+    def backend(gm, example_inputs):
+        if any(node.target is torch.tanh for node in gm.graph.nodes):
+            name = "".join(filter(str.isalpha, gm.code))
+            raise RuntimeError(f"Failed to import /kernels/{name}.py")
+        return gm.forward
+
+    assert nodes_of(script_for(network, backend=backend)) == ["torch.tanh"]

@@ -401,3 +401,21 @@ def test_without_verify_nothing_of_it_loads(tmp_path):
         print(magneto.stats(compiled).graph_runs, "magneto._debug" in sys.modules)
     """
     assert run_python(source, tmp_path).stdout == "2 False\n"
+
+
+@pytest.mark.parametrize("precision", ["tf32", "ieee"])
+def test_tf32_is_rounding_where_the_settings_allow_it(lenient, request, precision):
+    def cut(tensor):
+        return (tensor.view(torch.int32) & (-1 << 13)).view(torch.float32)
+
+    def fn(x, weight):
+        return F.conv2d(x, weight).square().mean()
+
+    torch.backends.mkldnn.conv.fp32_precision = precision
+    request.addfinalizer(lambda: setattr(torch.backends.mkldnn.conv, "fp32_precision", "none"))
+    backend = changing(lambda graph, *inputs: graph(*map(cut, inputs)))
+    compiled = magneto.compile(fn, backend=backend, verify=True)
+    with messages() as said:
+        for _ in range(3):
+            compiled(torch.randn(4, 3, 8, 8), torch.randn(5, 3, 3, 3))
+    assert len(said) == (precision == "ieee") and magneto.stats(compiled).graph_runs == 2

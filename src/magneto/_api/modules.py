@@ -11,6 +11,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Callable
 from types import MemberDescriptorType, MethodType
@@ -61,7 +62,7 @@ class _Forward:
         forward = module._orig_mod.forward
         if is_compiling():
             if is_under_dynamo() and "forward" not in module.__dict__:
-                return module._magneto_base.forward.__get__(module)
+                return functools.partial(module._magneto_base.forward, module)
             return forward
         # Bound to today's forward, so that `m.forward = wrap(m.forward)` does not recurse.
         function = forward.__func__ if type(forward) is MethodType else forward

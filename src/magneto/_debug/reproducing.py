@@ -26,6 +26,8 @@ from magneto._debug.snapshots import Snapshot
 from magneto._debug.spelling import Unspellable
 from magneto._torch import ambient, tensors
 
+_INCIDENTAL = re.compile(r"\S*[/\\]\S+|_?\d+")  # paths and numbers differ between compiles
+
 
 @dataclass
 class Case:
@@ -178,7 +180,7 @@ class _Search:
                 difference = comparison.rehearse(compiled)
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
-            return _Symptom((stage, type(error).__name__, re.sub(r"_?\d+", "", first_line)))
+            return _Symptom((stage, type(error).__name__, _INCIDENTAL.sub("", first_line)))
         if difference is None or not isinstance(self._case.failure, Difference):
             return None
         return _Symptom((difference.part.kind == GRADIENT, difference.aspect), difference)

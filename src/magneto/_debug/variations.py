@@ -122,10 +122,19 @@ class Shaken(Interceptor):
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def intercept(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        args = tuple(self._shortened(op, each) for each in args)
         result = _run(op, args, kwargs, blank=math.nan)
         for tensor in _changed(op, args, kwargs, result):
             self.shake(tensor)
         return result
+
+    def _shortened(self, op: Any, operand: Any) -> Any:
+        """Where TF32 is allowed, one kernel uses it and the next does not. Some round, some cut."""
+        if not has_memory(operand) or not (bits := interception.bits_it_may_ignore(op, operand)):
+            return operand
+        half = (self._seed % 2) << (bits - 1)
+        shortened = (operand.resolve_neg().view(torch.int32) + half) & (-1 << bits)
+        return shortened.view(torch.float32).where(operand.isfinite(), operand)
 
     def shake(self, tensor: Tensor) -> None:
         if tensor.dtype not in _SHAKE or 0 in tensor.stride():

@@ -23,7 +23,13 @@ _DEVICE_WIDE = (
     "_accelerator_synchronizeDevice",
     "_accelerator_emptyCache",
 )
-_WAITING_MODULES = ("threading", "queue", "selectors", "concurrent.futures.thread")
+_WAITING_MODULES = (
+    "threading",
+    "queue",
+    "selectors",
+    "concurrent.futures.thread",
+    "torch._inductor.compile_worker.subproc_pool",  # its reader lives as long as the process
+)
 
 _capturing = threading.RLock()
 _releases: collections.deque[Callable[[], Any]] = collections.deque()

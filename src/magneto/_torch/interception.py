@@ -16,6 +16,10 @@ __all__ = ["tree_map"]
 
 tensors_in = dispatch._tensors
 
+_PRODUCTS = dict.fromkeys(("convolution", "convolution_backward"), "conv")
+_PRODUCTS |= dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "addbmm"), "matmul")
+_IGNORED_BITS = {"tf32": 13, "bf16": 16}
+
 
 class Interceptor(TorchDispatchMode):
     """Inside `with`, `intercept` gets each operator, below autograd and autocast."""
@@ -58,6 +62,15 @@ def draws(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 def leaves_uninitialised(op: Any) -> bool:
     return is_aten(op) and dispatch._facts(op).uninitialised
+
+
+def bits_it_may_ignore(op: Any, operand: torch.Tensor) -> int:
+    """Of a float32 operand's mantissa, as the user's settings stand."""
+    kind = _PRODUCTS.get(op.overloadpacket.__name__) if is_aten(op) else None
+    if kind is None or operand.dtype is not torch.float32:
+        return 0
+    library = "cuda" if operand.is_cuda else "mkldnn"
+    return _IGNORED_BITS.get(_C._get_fp32_precision_getter(library, kind), 0)
 
 
 def version_of(tensor: torch.Tensor) -> int:

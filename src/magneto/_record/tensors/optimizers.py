@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import partial
 from importlib import import_module
 from types import CellType, FunctionType
@@ -41,8 +42,8 @@ def _dynamo_break(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
 @handles_closures_of(optimizers.UNTRACED_BY_DYNAMO)
 @handles_closures_of(_DYNAMO.disable(lambda: None))
 def _untraced(r: Recorder, callee: Value, args: Arguments, kwargs: Keywords) -> Result | None:
-    original = vars(callee.real).get("__wrapped__")
-    if not optimizers.is_own_code(getattr(original, "__code__", None)):
+    original = inspect.unwrap(callee.real, stop=lambda each: type(each) is not FunctionType)
+    if type(original) is not FunctionType or not optimizers.is_own_code(original.__code__):
         return None
     closure = fields.read(r, callee, FunctionType, "__closure__") or NONE
     cell = sequences.values(r, closure)[callee.real.__code__.co_freevars.index("fn")]
