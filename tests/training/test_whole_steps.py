@@ -242,7 +242,8 @@ def test_a_scaler_skips_the_steps_that_overflow(form, fullgraph, device):
         for index in range(14):
             weight = torch.tensor(1e9 if index in (1, 6, 7) else 1.0, device=device)
             seen.append(((compiled if index else step)(*batch(device), weight), scaler.get_scale()))
-        assert int(opt.state[model[0].weight]["step"]) == 11
+            taken = index + 1 - sum(index >= skipped for skipped in (1, 6, 7))
+            assert [state["step"].item() for state in opt.state.values()] == [taken] * 4
         return seen, state_of(model, opt, scaler)
 
     backend, tolerance = ("aot_eager", 1e-5) if device == "cpu" else ("inductor", 3e-3)

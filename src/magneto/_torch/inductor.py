@@ -90,6 +90,7 @@ def compile_inductor(
     from magneto._torch.aot import without_dynamo_wrapper
     from magneto._torch.distinct_results import keeping_results_apart
     from magneto._torch.eager_layouts import laid_out_as_in_eager
+    from magneto._torch.foreach_races import keeping_parts_independent
     from magneto._torch.kernel_floats import floats_as_doubles
     from magneto._torch.openmp_errors import errors_leave_parallel_regions
 
@@ -103,6 +104,7 @@ def compile_inductor(
         floats_as_doubles(),
         _short_kernel_names(),
         keeping_results_apart(),
+        keeping_parts_independent(),
         laid_out_as_in_eager(patches),
     ):
         compiled: Any = compile_fx(gm, list(fakes), _compile_in_draw_order, patches)
