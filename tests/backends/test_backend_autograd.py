@@ -219,3 +219,31 @@ def test_a_new_leaf_that_is_only_returned(backend):
         leaf = compiled(x)
         assert leaf.is_leaf and leaf.requires_grad and leaf.data_ptr() == x.data_ptr()
     assert magneto.stats(compiled).graph_runs == 2
+
+
+@both
+def test_a_margin_loss_of_several_labels(backend):
+    def margins(x, labels):
+        loss = torch.nn.functional.multilabel_margin_loss
+        pairs = (x, labels), (x[0], labels[0])
+        return tuple(
+            loss(*pair, reduction=way) for pair in pairs for way in ("none", "mean", "sum")
+        )
+
+    def observe(fn):
+        losses = fn(x, labels)
+        return [*losses, *torch.autograd.grad(sum(each.square().sum() for each in losses), x)]
+
+    x = torch.randn(3, 4, requires_grad=True)
+    labels = torch.tensor([[2, 0, -1, 1], [-1, 0, 0, 0], [3, 3, 1, 0]])
+    assert_same(observe(compile_fn(Counting(backend), margins, x, labels)), observe(margins))
+
+
+def test_the_gradient_of_a_product_that_is_infinite():
+    def product(x):
+        return (x.prod(),)
+
+    x = torch.tensor([torch.inf, 3.0, 2.0], requires_grad=True)
+    compiled = compile_fn(Counting("aot_eager"), product, x)
+    got, want = (torch.autograd.grad(fn(x), x)[0][0] for fn in (compiled, product))
+    assert got == 6 and want.isnan()

@@ -1,5 +1,6 @@
 """Records a call on one set of values, replays it on another, and compares both with eager."""
 
+import argparse
 import collections
 import copy
 import warnings
@@ -49,7 +50,22 @@ def with_other_tensors(first, second):
 def observe(call, args):
     args = copy.deepcopy(args)
     torch.manual_seed(1)
-    return {"result": call(*args), "args": args, "generator": torch.get_rng_state()}
+    seen = {"result": call(*args), "args": args, "generator": torch.get_rng_state()}
+    return seen | {"gradients": gradients(seen["result"], args)}
+
+
+def gradients(result, args):
+    """For the weights and the arguments. A gradient that is missing counts as zeros."""
+    given = pytree.tree_leaves(args)
+    given += [p for each in given if isinstance(each, torch.nn.Module) for p in each.parameters()]
+    ends, leaves = (
+        [each for each in found if isinstance(each, torch.Tensor) and each.requires_grad]
+        for found in (pytree.tree_leaves(result), given)
+    )
+    if not ends or not leaves:
+        return None
+    slopes = [torch.randn(end.shape, dtype=end.dtype) for end in ends]
+    return torch.autograd.grad(ends, leaves, slopes, materialize_grads=True)
 
 
 def judge(function, first, second, view=lambda seen: seen, backend="eager"):
@@ -65,7 +81,7 @@ def judge(function, first, second, view=lambda seen: seen, backend="eager"):
             return UNUSABLE, f"eager raises, or does not repeat itself: {error}"
         try:
             for args, want in zip((first, second), wanted):
-                assert_same(view(observe(compiled, args)), want)
+                assert_same(view(observe(compiled, args)), want, loose=backend != "eager")
         except Exception as error:
             return WRONG, repr(error)
         stats = magneto.stats(compiled)
@@ -89,3 +105,12 @@ def report(verdicts):
             print(f"{verdict}: {name}: {' '.join(detail.split())[:260]}", flush=True)
     print(dict(counts))
     return counts
+
+
+def main(verdicts):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--backend", default="eager")
+    args = parser.parse_args()
+    magneto.config.strict = True  # or a backend that fails would count as right
+    return report(verdicts(args.names, args.backend))[WRONG] > 0

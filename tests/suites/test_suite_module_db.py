@@ -1,13 +1,22 @@
 """torch's own module samples, recorded on some values and replayed on others.
 
-PYTHONPATH=tests python tests/suites/test_suite_module_db.py [name ...]
+PYTHONPATH=tests python tests/suites/test_suite_module_db.py [--backend NAME] [name ...]
 """
 
 import sys
 
 import pytest
 import torch
-from sample_runs import ONE_GRAPH, UNUSABLE, WRONG, judge, report, sizes_in, with_other_tensors
+from sample_runs import (
+    ONE_GRAPH,
+    UNUSABLE,
+    WRONG,
+    judge,
+    main,
+    report,
+    sizes_in,
+    with_other_tensors,
+)
 
 SAMPLES = 3
 
@@ -31,7 +40,7 @@ def state_of_module(seen):
     return seen | {"args": [dict(module.state_dict()), *rest]}
 
 
-def verdicts(names=()):
+def verdicts(names=(), backend="eager"):
     from torch.testing._internal.common_modules import module_db
 
     for entry in module_db:
@@ -44,7 +53,8 @@ def verdicts(names=()):
                 first, second = ((s.forward_input.args, s.forward_input.kwargs) for s in pair)
                 second = with_other_tensors(first, second)
                 with torch.set_grad_enabled(training):
-                    verdict = judge(call, (module, *first), (module, *second), state_of_module)
+                    calls = (module, *first), (module, *second)
+                    verdict = judge(call, *calls, state_of_module, backend)
                 yield entry.name, *verdict
 
 
@@ -56,4 +66,4 @@ def test_no_module_sample_is_wrong():
 
 
 if __name__ == "__main__":
-    sys.exit(report(verdicts(sys.argv[1:]))[WRONG] > 0)
+    sys.exit(main(verdicts))

@@ -1,6 +1,6 @@
 """torch's own operator samples, recorded on some values and replayed on others.
 
-PYTHONPATH=tests python tests/suites/test_suite_op_db.py [name ...]
+PYTHONPATH=tests python tests/suites/test_suite_op_db.py [--backend NAME] [name ...]
 """
 
 import itertools
@@ -9,7 +9,16 @@ from unittest import mock
 
 import pytest
 import torch
-from sample_runs import ONE_GRAPH, UNUSABLE, WRONG, judge, report, sizes_in, with_other_tensors
+from sample_runs import (
+    ONE_GRAPH,
+    UNUSABLE,
+    WRONG,
+    judge,
+    main,
+    report,
+    sizes_in,
+    with_other_tensors,
+)
 
 SAMPLES = 3  # spread over the first 30 of an entry
 
@@ -21,11 +30,18 @@ def samples(entry, dtype, seed):
     return [((each.input, *each.args), each.kwargs) for each in found[::step][:SAMPLES]]
 
 
+def with_gradients(sample):
+    (first, *rest), kwargs = sample
+    if isinstance(first, torch.Tensor) and first.is_floating_point():
+        first = first.detach().requires_grad_()
+    return (first, *rest), kwargs
+
+
 def without_contents(seen):
     return seen | {"result": (seen["result"][1:] or [None])}
 
 
-def verdicts(names=()):
+def verdicts(names=(), backend="eager"):
     from torch.testing._internal import common_methods_invocations as database
 
     def unseeded(function, *args, **kwargs):
@@ -35,10 +51,10 @@ def verdicts(names=()):
     with mock.patch.object(database, "wrapper_set_seed", unseeded):
         for entry in database.op_db:
             if not names or entry.name in names:
-                yield from verdicts_of(entry)
+                yield from verdicts_of(entry, backend)
 
 
-def verdicts_of(entry):
+def verdicts_of(entry, backend):
     supported = entry.supported_dtypes("cpu")
     dtype = next((t for t in (torch.float32, torch.int64, torch.cfloat) if t in supported), None)
     if dtype is None:
@@ -53,8 +69,10 @@ def verdicts_of(entry):
                     result = variant(*args, **kwargs)
                     return result, sizes_in(result)
 
-                other = with_other_tensors(first, second)
-                yield entry.full_name + label, *judge(call, first, other, view)
+                calls = first, with_other_tensors(first, second)
+                if not label and dtype in entry.supported_backward_dtypes("cpu"):
+                    calls = map(with_gradients, calls)
+                yield entry.full_name + label, *judge(call, *calls, view, backend)
 
 
 @pytest.mark.slow
@@ -65,4 +83,4 @@ def test_no_operator_sample_is_wrong():
 
 
 if __name__ == "__main__":
-    sys.exit(report(verdicts(sys.argv[1:]))[WRONG] > 0)
+    sys.exit(main(verdicts))

@@ -165,6 +165,7 @@ class TorchCompiler:
             aot.aot_settings(_cache_tag(inputs), _cacheable_functions()),
             aot_repairs.differentiable_lstm(saved is not None),
             aot_repairs.right_lstm_state(),
+            aot_repairs.right_margin_loss(),
             aot_repairs.unwatched_first_run(),
             aot_draws.masks_in_memory_order(),
             aot_draws.dropout_edges_as_in_eager(),

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
-from magneto._torch.patching import replaced
+from magneto._torch.patching import replaced, wrapped_kernels
 
 _aten = torch.ops.aten
 
@@ -34,17 +32,9 @@ def masks_in_memory_order() -> AbstractContextManager[None]:
     return replaced(FunctionalTensorMode, "__torch_dispatch__", dispatch)
 
 
-@contextmanager
-def dropout_edges_as_in_eager() -> Iterator[None]:
+def dropout_edges_as_in_eager() -> AbstractContextManager[None]:
     """Eager draws nothing to drop everything, and gives the very input if it drops nothing."""
-    op = _aten.dropout.default
-    kernels = {key: partial(_dropout, kernel) for key, kernel in op.py_kernels.items()}
-    try:
-        with replaced(op, "py_kernels", kernels):
-            op._dispatch_cache.clear()
-            yield
-    finally:
-        op._dispatch_cache.clear()
+    return wrapped_kernels(_aten.dropout.default, _dropout)
 
 
 def _dropout(original: Any, input: Tensor, p: float, train: bool) -> Any:

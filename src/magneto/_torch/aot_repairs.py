@@ -10,7 +10,9 @@ from torch._decomp import decompositions
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._higher_order_ops import effects
 
-from magneto._torch.patching import replaced
+from magneto._torch.patching import replaced, wrapped_kernels
+
+_MEAN, _SUM = 1, 2  # ATen's numbers for a loss's `reduction`
 
 
 def differentiable_lstm(trains: bool) -> AbstractContextManager[None]:
@@ -34,6 +36,25 @@ def right_lstm_state() -> AbstractContextManager[None]:
         return output, tuple(each.squeeze(0) if each.ndim == 3 else each for each in state)
 
     return replaced(decompositions, "one_layer_lstm", layer)
+
+
+def right_margin_loss() -> AbstractContextManager[None]:
+    """Torch's form counts the labels after the first -1, and adds a batch dimension."""
+    op = torch.ops.aten.multilabel_margin_loss_forward.default
+    return wrapped_kernels(op, lambda _, *args: _margin_loss(*args))
+
+
+def _margin_loss(scores: torch.Tensor, labels: torch.Tensor, reduction: int) -> Any:
+    shape = labels.shape
+    scores, labels = torch.atleast_1d(scores), torch.atleast_1d(labels)
+    counts = (labels < 0).cumsum(-1) == 0
+    labels = labels * counts
+    is_label = torch.zeros_like(labels).scatter_add(-1, labels, counts.long()) > 0
+    hinges = (1 - scores.gather(-1, labels).unsqueeze(-1) + scores.unsqueeze(-2)).relu()
+    pairs = counts.unsqueeze(-1) & ~is_label.unsqueeze(-2)
+    losses = hinges.where(pairs & (hinges > 0), 0).sum((-2, -1)) / scores.shape[-1]
+    loss = {_MEAN: losses.mean, _SUM: losses.sum}.get(reduction, lambda: losses)()
+    return loss, is_label.to(scores.dtype).reshape(shape)
 
 
 def keep_linalg_errors() -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 
@@ -17,6 +18,18 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def wrapped_kernels(op: Any, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Each Python kernel that a tracer would use for `op` becomes `wrapper(kernel, ...)`."""
+    kernels = {key: partial(wrapper, kernel) for key, kernel in op.py_kernels.items()}
+    try:
+        with replaced(op, "py_kernels", kernels):
+            op._dispatch_cache.clear()
+            yield
+    finally:
+        op._dispatch_cache.clear()
 
 
 def quiet_fakes() -> AbstractContextManager[None]:
