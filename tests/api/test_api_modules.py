@@ -176,6 +176,20 @@ def test_lazy_module(first_through):
     assert_compiled_like(compiled, lazy)
 
 
+def test_a_lazy_module_is_one_break_in_the_first_call_alone():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.LazyLinear(3), nn.Tanh(), nn.LazyBatchNorm1d())
+
+    wanted = build()(X)
+    compiled = jit(build())
+    for _ in range(4):
+        assert_same(compiled(X), wanted)
+    stats = magneto.stats(compiled)
+    assert (stats.graph_breaks, stats.graph_runs) == (2, 2)
+    assert {each.kind for each in magneto.explain(build())(X).break_reasons} == {"lazy-module"}
+
+
 @pytest.mark.parametrize("through", ["compiled", "original"])
 def test_parametrize(through):
     linear = nn.Linear(4, 4)

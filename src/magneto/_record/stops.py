@@ -74,6 +74,11 @@ TENSOR_METADATA = Reason(
     "{} changes a tensor's sizes, storage or requires_grad in place",
     "Do it before the compiled call, or use the out-of-place form.",
 )
+LAZY_MODULE = Reason(
+    "lazy-module",
+    "a lazy module makes its weights in its first call",
+    "None is needed, as later calls do not break. For fullgraph=True, call the plain model once.",
+)
 RAISES = Reason("raises", "{} raises here", "Test for the condition instead of catching the error.")
 TIMED = Reason(
     "timed",

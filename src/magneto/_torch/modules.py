@@ -6,8 +6,8 @@ from collections import OrderedDict
 from typing import Any
 
 from torch.distributions import utils
+from torch.nn.modules import lazy, transformer
 from torch.nn.modules import module as _source
-from torch.nn.modules import transformer
 from torch.nn.modules.module import Module
 
 from magneto._marks import DISABLED_MODULE
@@ -17,6 +17,7 @@ CALL = Module.__dict__["__call__"]
 CALL_IMPL = Module.__dict__["_call_impl"]
 GETATTR = Module.__dict__["__getattr__"]
 LAZY_PROPERTY_OF_CLASS = utils._lazy_property_and_property
+INITIALIZE_LAZY_MODULE = lazy.LazyModuleMixin._infer_parameters
 DETECT_CAUSAL_MASK = transformer._detect_is_causal_mask
 # Once `torch.compile` has run, closures of these names wrap `__init__` and `__setstate__`. All that
 # they add is a note for Dynamo, and each holds just the original.

@@ -70,6 +70,11 @@ def _flatten_parameters(r: Recorder, rnn: Value, /) -> Result:
     return r.run(torch.nn.RNNBase.flatten_parameters, rnn)
 
 
+@handles(modules.INITIALIZE_LAZY_MODULE)
+def _initialize_lazy_module(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
+    raise Stop(stops.LAZY_MODULE, "")
+
+
 @handles(tensors.parse_conversion)
 def _parse_conversion(r: Recorder, /, *args: Value, **kwargs: Value) -> Value:
     return metadata.answer(r, tensors.parse_conversion, list(args), kwargs)
