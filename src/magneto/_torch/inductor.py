@@ -93,6 +93,7 @@ def compile_inductor(
     from magneto._torch.foreach_races import keeping_parts_independent
     from magneto._torch.kernel_floats import floats_as_doubles
     from magneto._torch.openmp_errors import errors_leave_parallel_regions
+    from magneto._torch.shuffles import leaving_shuffles_alone
 
     if setting_in_force(CUDA_GRAPHS, settings):
         _keep_profiler_attached()
@@ -106,6 +107,7 @@ def compile_inductor(
         keeping_results_apart(),
         keeping_parts_independent(),
         laid_out_as_in_eager(patches),
+        leaving_shuffles_alone(),
     ):
         compiled: Any = compile_fx(gm, list(fakes), _compile_in_draw_order, patches)
     return without_dynamo_wrapper(compiled)
