@@ -32,7 +32,8 @@ WHOLE = [name for name in CASES if name not in BRANCHING + BREAKING]
 NEEDING_VALUES = {"AlignmentFreeLoss", "KernelDensity", "MeanOverLengths"}
 NEEDING_VALUES |= {"DurationExpander", "HardExampleMining", "SortedEncoder", "PaddedTagger"}
 NEEDING_VALUES |= {"PowerOfTwoScale", "PrototypeLoss", "ThresholdByQuantile", "StripeMasking"}
-NEEDING_VALUES_IN_INDUCTOR = {"ContrastivePairs"}
+NEEDING_VALUES_IN_INDUCTOR = {"BilinearPooling", "ContrastivePairs", "MemoryQueue", "RandomShift"}
+NEEDING_VALUES_IN_INDUCTOR |= {"MessagePassing", "OneHotByLoop", "TemperedContrast"}
 MODES = [
     ("eager", True),
     pytest.param("eager", False, marks=pytest.mark.slow),

@@ -120,7 +120,7 @@ def _watching():
     from magneto._interp.machine import Machine
 
     entered, handed_back = set(), set()
-    enter, resume = Machine._enter, Resumption.__init__
+    enter, resume = Machine.enter, Resumption.__init__
 
     def watch_entry(machine, frame):
         entered.add(frame.routine.code)
@@ -130,11 +130,11 @@ def _watching():
         handed_back.add(routine.code)
         resume(resumption, routine, *args, **kwargs)
 
-    Machine._enter, Resumption.__init__ = watch_entry, watch_resumption
+    Machine.enter, Resumption.__init__ = watch_entry, watch_resumption
     try:
         yield entered, handed_back
     finally:
-        Machine._enter, Resumption.__init__ = enter, resume
+        Machine.enter, Resumption.__init__ = enter, resume
 
 
 def _with_working_memory():

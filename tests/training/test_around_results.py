@@ -260,3 +260,42 @@ def test_the_backward_has_the_old_values_of_a_buffer_that_the_forward_overwrites
         return taken_gradients(model), model.state_dict()
 
     compare(make, step, backend)
+
+
+class Queue(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.layer, self.read = nn.Linear(4, 4), read
+        self.register_buffer("keys", torch.randn(4, 8))
+
+    def forward(self, x):
+        return self.read(self.layer(x), self.keys)
+
+
+def refilling_before_the_backward(model):
+    loss = model(torch.randn(4, 4)).square().sum()
+    model.keys.normal_()
+    loss.backward()
+    return taken_gradients(model)
+
+
+CLONING = {
+    "product": lambda x, keys: torch.einsum("nc,ck->nk", x, keys.clone().detach()),
+    "elementwise": lambda x, keys: x * torch.clone(keys.detach())[:, :4].exp(),
+    "piece": lambda x, keys: x * keys.T[::2].clone(),
+}
+
+
+@aot_backends
+@pytest.mark.parametrize("name", CLONING)
+def test_an_input_that_is_cloned_may_be_written_before_the_backward(name, backend):
+    compare(lambda: Queue(CLONING[name]), refilling_before_the_backward, backend)
+
+
+def test_the_backward_may_need_an_input_where_eager_has_saved_a_result():
+    model = Queue(lambda x, keys: x.repeat(1, 2) * keys.exp())
+    refilling_before_the_backward(model)
+    compiled = magneto.compile(model, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        for _ in range(2):
+            refilling_before_the_backward(compiled)

@@ -134,7 +134,10 @@ def test_gradients_and_draws_are_eagers(name, backend):
 @pytest.mark.parametrize("backend", SLOW_BACKENDS)
 @pytest.mark.parametrize("name", OTHERS)
 def test_forms_of_checkpoint(name, backend):
-    check_training(OTHERS[name], PARAMETERS, backend, fullgraph=True)
+    from torch._inductor import config
+
+    with config.patch(emulate_precision_casts="autocast" in name):  # to round as eager does
+        check_training(OTHERS[name], PARAMETERS, backend, fullgraph=True)
 
 
 @pytest.mark.parametrize("backend", SLOW_BACKENDS)

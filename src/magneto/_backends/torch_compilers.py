@@ -149,7 +149,7 @@ class TorchCompiler:
     def _compile_marked(
         self, gm: GraphModule, inputs: list[GraphInput], scope: FakeScope, kwargs: Any
     ) -> Compiled:
-        from magneto._torch import aot, aot_draws, aot_repairs, recomputing
+        from magneto._torch import aot, aot_draws, aot_repairs, recomputing, saved_inputs
 
         if self._uses_aot and (groups := overlapping_groups(inputs)):
             return self._compile_with_aliases(gm, inputs, groups, scope, kwargs)
@@ -170,6 +170,7 @@ class TorchCompiler:
             aot_draws.masks_in_memory_order(),
             aot_draws.dropout_edges_as_in_eager(),
             recomputing.in_inference_graphs(gm),
+            saved_inputs.keeping_clones(gm, fakes),
             higher_order.contiguous_gradients(),
         ):
             try:

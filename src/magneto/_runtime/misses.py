@@ -258,6 +258,8 @@ def _publish(
             )
             runner.compile(backend, examples, may_refuse, program.settings.verify)
         except NeedsConcreteValues:
+            if not may_refuse:
+                raise  # as `strict` does with any failure
             site.hints.concrete = True
             return None
         program.graphs[key] = runner

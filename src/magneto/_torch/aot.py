@@ -19,7 +19,7 @@ from magneto._torch.fake_inputs import FakeScope
 from magneto._torch.patching import replaced
 
 # Raise it when a change in this package alters the code that the compilers generate.
-_CACHE_REVISION = 15
+_CACHE_REVISION = 16
 
 _AOT_SETTINGS = {
     # A lazy backward adds guards after we have read them, and delays the cache entry.

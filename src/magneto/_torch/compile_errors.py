@@ -25,6 +25,7 @@ _VALUE_ERROR_TEXTS = (
     "to have been codegen-ed",  # Inductor has lost track of a number that comes from a tensor
 )
 _SYMBOL_MIXUP = re.compile(r"\bu\d+ -> u\d+")  # two symbols for what turned out to be one value
+_LOST_SIZE = re.compile(r"Node sym_size\w* was invalid")  # one that only the backward computes
 
 
 def asks_for_values(error: BaseException) -> bool:
@@ -37,7 +38,7 @@ def asks_for_values(error: BaseException) -> bool:
     return any(
         isinstance(cause, kinds)
         or any(text in headline(cause) for text in _VALUE_ERROR_TEXTS)
-        or _SYMBOL_MIXUP.search(headline(cause))
+        or any(pattern.search(headline(cause)) for pattern in (_SYMBOL_MIXUP, _LOST_SIZE))
         for cause in _causes(error)
     )
 

@@ -88,6 +88,7 @@ def compile_inductor(
     from torch._inductor.compile_fx import compile_fx
 
     from magneto._torch.aot import without_dynamo_wrapper
+    from magneto._torch.atomic_adds import an_index_for_each_lane
     from magneto._torch.distinct_results import keeping_results_apart
     from magneto._torch.eager_layouts import laid_out_as_in_eager
     from magneto._torch.foreach_races import keeping_parts_independent
@@ -101,6 +102,7 @@ def compile_inductor(
     # switch the cache off.
     patches = {**settings, "freezing": False}
     with (
+        an_index_for_each_lane(),
         errors_leave_parallel_regions(),
         floats_as_doubles(),
         _short_kernel_names(),

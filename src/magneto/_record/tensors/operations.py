@@ -200,7 +200,9 @@ def record(
         if probe.numbers:
             node_args, node_kwargs = operands.with_numbers(probe, (node_args, node_kwargs))
         by_values = custom or (name in kinds.READING_VALUES and len(operands.tensors) > 1)
-        by_values |= probe.reads_values and not (operands.known and not probe.random)
+        # A backend that has asked for concrete values may not know even those of constants.
+        is_foreseen = operands.known and not (probe.random or r.hints.concrete)
+        by_values |= probe.reads_values and not is_foreseen
         _check_result(r, name, result, probe, operands, by_values and not custom, "out" in kwargs)
         for tensor in operands.tensors if probe.reshaped or "out" in kwargs else ():
             if type(tensor) is Produced and any(tensor.real is each for each in probe.written):
