@@ -249,7 +249,7 @@ class HistoryOfMeans(nn.Module):
         return x - self.total
 
 
-@case(IMAGE, recordings=2, breaks="are not known")
+@case(IMAGE, recordings=2, breaks="a lazy module")
 class LazyLayers(nn.Module):
     def __init__(self):
         super().__init__()
