@@ -19,6 +19,7 @@ from magneto._torch.patching import replaced
 from magneto._torch.storages import storage_id
 
 _aten = torch.ops.aten
+_UNCHECKED = "saved_tensor_with_no_vc_check"  # AOTAutograd counts these to find where they begin
 _CLONES = ("clone", torch.clone)
 _VIEWS = ("detach", "t", "transpose", "permute", "view", "reshape", "unsqueeze", "squeeze")
 _VIEWS_BY_FUNCTION = (getattr, operator.getitem, torch.detach)
@@ -69,5 +70,6 @@ def _copy_saved(forward: fx.GraphModule, first_saved: int, storages: Set[int | N
                 results[at] = graph.call_function(_aten.clone.default, (saved,))
             with value.fake_mode:
                 results[at].meta["val"] = value.clone()
+            results[at].meta[_UNCHECKED] = saved.meta.get(_UNCHECKED, False)
             output.args = (tuple(results),)
             forward.recompile()
