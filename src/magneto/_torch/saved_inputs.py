@@ -21,8 +21,8 @@ from magneto._torch.storages import storage_id
 _aten = torch.ops.aten
 _UNCHECKED = "saved_tensor_with_no_vc_check"  # AOTAutograd counts these to find where they begin
 _CLONES = ("clone", torch.clone)
-_VIEWS = ("detach", "t", "transpose", "permute", "view", "reshape", "unsqueeze", "squeeze")
-_VIEWS_BY_FUNCTION = (getattr, operator.getitem, torch.detach)
+_VIEW_METHODS = ("detach", "t", "transpose", "permute", "view", "reshape", "unsqueeze", "squeeze")
+_VIEWS = (*_VIEW_METHODS, getattr, operator.getitem, torch.detach)
 
 
 def copy_overwritten(forward: fx.GraphModule) -> None:
@@ -49,9 +49,9 @@ def keeping_clones(gm: fx.GraphModule, fakes: Sequence[Any]) -> AbstractContextM
 
 
 def _is_cloned(node: fx.Node) -> bool:
-    views = (*_VIEWS, *_VIEWS_BY_FUNCTION)
     return any(
-        user.target in _CLONES or (user.target in views and _is_cloned(user)) for user in node.users
+        user.target in _CLONES or (user.target in _VIEWS and _is_cloned(user))
+        for user in node.users
     )
 
 
